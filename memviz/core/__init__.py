@@ -1,0 +1,1 @@
+"""The vocabulary of the package: graphs, plans, workloads, units and saved files."""

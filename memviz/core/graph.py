@@ -1,0 +1,299 @@
+"""One training step: a topology with sizes."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, wraps
+from typing import Any, Literal, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from memviz.core.errors import FileError, ShapeError, UsageError, require_choice
+from memviz.core.files import FilePath, open_record, read_json, save_record
+from memviz.core.patterns import Patterns, as_patterns, select
+from memviz.core.plan import Plan, as_plan, unsafe_to_recompute
+from memviz.core.topology import Integers, Mask, Operator, Role, Tensor, Topology
+from memviz.core.units import (
+    ITEM_BYTES,
+    MOST_AXES,
+    MOST_BYTES,
+    Shape,
+    format_size,
+    parse_count,
+    parse_precision,
+)
+
+Owner = TypeVar("Owner", "Graph", Topology)
+T = TypeVar("T")
+
+OPTIMIZER_STATES = {"sgd": 0, "momentum": 1, "adam": 2}
+"""How many arrays of a weight's shape each optimizer holds."""
+
+Precision = Literal["fixed", "model", "at least float32"]
+
+
+class TensorType(msgspec.Struct, frozen=True):
+    """A shape and a dtype, and how they follow the graph's batch and dtype."""
+
+    shape: Shape
+    per_sample: Shape
+    """How much each dimension grows with one more sample in the batch."""
+    dtype: str
+    precision: Precision = "model"
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * ITEM_BYTES[self.dtype]
+
+    def grown(self, samples: int) -> "TensorType":
+        pairs = zip(self.shape, self.per_sample, strict=True)
+        return msgspec.structs.replace(self, shape=tuple(n + step * samples for n, step in pairs))
+
+    def cast(self, dtype: str) -> "TensorType":
+        if self.precision == "fixed":
+            return self
+        too_narrow = self.precision == "at least float32" and dtype == "float16"
+        return msgspec.structs.replace(self, dtype="float32" if too_narrow else dtype)
+
+
+@dataclass(frozen=True, repr=False)
+class Graph:
+    """The forward and backward operators of one step, as the framework would run them."""
+
+    name: str
+    framework: str
+    topology: Topology
+    types: tuple[TensorType, ...]
+    """Tensors share these few entries, so a new batch or dtype rewrites little."""
+    batch: int
+    dtype: str = "float32"
+    fixed_batch: str = ""
+    """Why the batch cannot change, if it cannot."""
+    optimizer: str = "sgd"
+    master_weights: bool = False
+    allocator: str = "pool"
+    """How the framework hands out memory."""
+    own_plan: frozenset[str] = frozenset()
+    """Keys of the operators that the model already recomputes."""
+    stage_starts: dict[str, int] = field(default_factory=dict)
+    """The first operator of each stage that the user named."""
+
+    def __repr__(self) -> str:
+        return (
+            f"<Graph {self.name}: {len(self.topology.forward)} layers, "
+            f"{self.parameters:,} parameters, batch {self.batch}, {self.dtype}>"
+        )
+
+    @property
+    def operators(self) -> tuple[Operator, ...]:
+        return self.topology.operators
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.topology.tensors
+
+    @property
+    def training(self) -> bool:
+        return len(self.operators) > self.topology.forward_count
+
+    @property
+    def inputs(self) -> dict[str, Shape]:
+        positions = self.topology.by_role[Role.INPUT]
+        return {self.tensors[at].name: self.type_of(at).shape for at in positions}
+
+    def type_of(self, tensor: int) -> TensorType:
+        return self.types[self.tensors[tensor].type]
+
+    @cached_property
+    def elements(self) -> Integers:
+        """Each tensor's element count."""
+        return self._per_tensor([kind.elements for kind in self.types])
+
+    @cached_property
+    def nbytes(self) -> Integers:
+        """Each tensor's bytes."""
+        return self._per_tensor([kind.nbytes for kind in self.types])
+
+    @cached_property
+    def flops(self) -> NDArray[np.float64]:
+        """Each forward operator's floating-point operations; a multiply-add is two."""
+        per_sample, constant = _flop_terms(self.topology)
+        return np.maximum(per_sample * self.batch + constant, 0.0)
+
+    @cached_property
+    def forward_flops(self) -> float:
+        return math.fsum(self.flops)
+
+    @property
+    def parameters(self) -> int:
+        """The weights' element count, moving statistics left out."""
+        return int(self.elements[self.topology.by_role[Role.PARAMETER]].sum())
+
+    @cached_property
+    def resident(self) -> dict[str, int]:
+        """The bytes that stay allocated between steps, by what they hold."""
+        tensors = self.topology.by_role
+
+        def total(role: Role) -> int:
+            return int(self.nbytes[tensors[role]].sum())
+
+        trained = tensors[Role.PARAMETER_GRADIENT]
+        elements, nbytes = self.elements[trained], self.nbytes[trained]
+        states = OPTIMIZER_STATES[self.optimizer]
+        has_master = self.master_weights & (nbytes < 4 * elements)
+        state = np.where(has_master, 4 * elements * (states + 1), nbytes * states)
+        return {
+            "inputs": total(Role.INPUT),
+            "weights": total(Role.PARAMETER) + total(Role.STATISTIC),
+            "gradients": total(Role.PARAMETER_GRADIENT),
+            "optimizer state": int(state.sum()),
+        }
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(self.resident.values())
+
+    def at(
+        self,
+        *,
+        batch: int | None = None,
+        dtype: Any = None,
+        optimizer: str | None = None,
+        master_weights: bool | None = None,
+    ) -> "Graph":
+        """The same step with other settings. It needs no framework."""
+        graph = self
+        if batch is not None and (batch := parse_count(batch, "The batch")) != self.batch:
+            if self.fixed_batch:
+                raise ShapeError(
+                    f"The batch of {self.name} is fixed at {self.batch}: {self.fixed_batch}. "
+                    "Build the model for the new batch and trace that."
+                )
+            types = tuple(kind.grown(batch - self.batch) for kind in graph.types)
+            graph = replace(graph, batch=batch, types=types)
+        if dtype is not None and (dtype := parse_precision(dtype)) != self.dtype:
+            if all(kind.precision == "fixed" for kind in self.types):
+                raise UsageError(f"{self.name} sets its own dtypes and cannot be cast to {dtype}.")
+            graph = replace(graph, dtype=dtype, types=tuple(t.cast(dtype) for t in graph.types))
+        if optimizer is not None:
+            require_choice("optimizer", optimizer, OPTIMIZER_STATES)
+            graph = replace(graph, optimizer=optimizer)
+        if master_weights is not None:
+            graph = replace(graph, master_weights=master_weights)
+        if fault := graph._size_fault():
+            raise ShapeError(f"{self.name} cannot run at batch {graph.batch}: {fault}.")
+        return graph
+
+    def staged(self, stages: Patterns | Mapping[str, Patterns]) -> "Graph":
+        """The same step, with a stage beginning at the first layer that each pattern matches."""
+        if not isinstance(stages, Mapping):
+            stages = {
+                getattr(each, "pattern", str(each)).strip("*_^") or "all": each
+                for each in as_patterns(stages)
+            }
+        names = [(operator.name,) for operator in self.topology.forward]
+        starts = {name: select(names, each, "layer")[0] for name, each in stages.items()}
+        if len(set(starts.values())) < len(starts):
+            raise UsageError(f"Two of the stages {', '.join(starts)} begin at the same layer.")
+        return replace(self, stage_starts=starts)
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The model's own plan: what it recomputes as it is."""
+        return Plan(self.own_plan, self.topology.fingerprint, "as it is")
+
+    def select(self, patterns: Patterns) -> Mask:
+        """The forward operators whose name or kind matches a pattern."""
+        names = [(operator.name, operator.kind) for operator in self.topology.forward]
+        chosen = np.zeros(len(names), dtype=np.bool_)
+        chosen[select(names, patterns, "layer or operator")] = True
+        return chosen
+
+    def plan_for(self, recomputed: Mask, strategy: str = "") -> Plan:
+        """The plan that recomputes these forward operators, bar any that must not run twice."""
+        keys = self.topology.keys
+        chosen = np.flatnonzero(recomputed & self.topology.recomputable).tolist()
+        return Plan(frozenset(keys[at] for at in chosen), self.topology.fingerprint, strategy)
+
+    def mask(self, plan: Plan | FilePath) -> Mask:
+        """For each forward operator, whether the plan recomputes it."""
+        plan, topology = as_plan(plan), self.topology
+        plan.check(topology.fingerprint, topology.key_set)
+        mask = np.fromiter(map(plan.recomputed.__contains__, topology.keys), np.bool_)
+        for position in np.flatnonzero(mask & ~topology.recomputable):
+            if (operator := self.operators[position]).key not in self.own_plan:
+                raise unsafe_to_recompute(operator.name, operator.pinned)
+        return mask
+
+    def save(self, path: FilePath) -> None:
+        """Write the graph as JSON, gzipped if the name ends in `.gz`."""
+        save_record(path, "graph", self)
+
+    @classmethod
+    def load(cls, path: FilePath) -> "Graph":
+        return cls.from_document(read_json(path), path)
+
+    @classmethod
+    def from_document(cls, document: Any, path: FilePath) -> "Graph":
+        graph = open_record(document, path, "graph", cls)
+        if fault := graph.topology.fault() or graph._settings_fault() or graph._size_fault():
+            raise FileError(f"{path} is a damaged graph: {fault}.")
+        return graph
+
+    def _per_tensor(self, per_type: list[int]) -> Integers:
+        return np.array(per_type, dtype=np.int64)[self.topology.tensor_types]
+
+    def _settings_fault(self) -> str | None:
+        if not all(0 <= tensor.type < len(self.types) for tensor in self.tensors):
+            return "a tensor has no type"
+        for kind in self.types:
+            if (
+                kind.dtype not in ITEM_BYTES
+                or not len(kind.shape) == len(kind.per_sample) <= MOST_AXES
+            ):
+                return "a tensor's type makes no sense"
+        if self.optimizer not in OPTIMIZER_STATES or not 0 < self.batch <= MOST_BYTES:
+            return "its optimizer or batch makes no sense"
+        if not self.own_plan <= self.topology.key_set:
+            return "its plan names an operator that it does not have"
+        starts = list(self.stage_starts.values())
+        if len(set(starts) & set(range(self.topology.forward_count))) < len(starts):
+            return "a stage has no layer of its own"
+        if any(abs(term) > 1 << 100 for operator in self.operators for term in operator.flops):
+            return "an operator's FLOPs make no sense"
+        return None
+
+    def _size_fault(self) -> str | None:
+        if any(dimension < 1 for kind in self.types for dimension in kind.shape):
+            return "a tensor would be empty"
+        counts = np.bincount(self.topology.tensor_types, minlength=len(self.types)).tolist()
+        total = sum(kind.nbytes * max(n, 1) for kind, n in zip(self.types, counts, strict=True))
+        if total > MOST_BYTES:
+            return f"its tensors would pass the limit of {format_size(MOST_BYTES)}"
+        return None
+
+
+def remembered(function: Callable[[Owner], T]) -> Callable[[Owner], T]:
+    """Compute something once for each graph or topology, and keep it only as long as that."""
+    slot = f"{function.__module__}.{function.__qualname__}"
+
+    @wraps(function)
+    def recall(owner: Owner) -> T:
+        known = vars(owner)
+        if slot not in known:
+            known[slot] = function(owner)
+        result: T = known[slot]
+        return result
+
+    return recall
+
+
+@remembered
+def _flop_terms(topology: Topology) -> NDArray[np.float64]:
+    return np.array([operator.flops for operator in topology.forward], dtype=np.float64).T

@@ -1,0 +1,182 @@
+"""The operators and tensors of one step, apart from their sizes."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from memviz.core.plan import Fingerprint
+
+NOBODY = -1
+MOST_OPERATORS = 1_000_000
+
+Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+class Role(StrEnum):
+    INPUT = "input"
+    PARAMETER = "parameter"
+    STATISTIC = "statistic"
+    PARAMETER_GRADIENT = "parameter gradient"
+    FEATURE_MAP = "feature map"
+    WORKSPACE = "workspace"
+    """An output that only the backward pass sees, such as a dropout mask."""
+    GRADIENT = "gradient"
+
+
+TRANSIENT_ROLES = frozenset({Role.FEATURE_MAP, Role.WORKSPACE, Role.GRADIENT})
+
+
+class Tensor(Struct, frozen=True, array_like=True, gc=False):
+    name: str
+    role: Role
+    type: int
+    """A position in `Graph.types`."""
+
+
+class Reuse(Struct, frozen=True, array_like=True, gc=False):
+    """An output that may take an input's memory if they are of one size, both by position."""
+
+    input: int
+    output: int
+    view: bool = False
+    """The bytes stay as they are, so the input may go on being read."""
+
+
+class Operator(Struct, frozen=True, omit_defaults=True, gc=False):
+    name: str
+    kind: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    after: tuple[int, ...] = ()
+    """Operators that must have run first, though no tensor comes from them."""
+    gradient_of: int = NOBODY
+    """The forward operator whose gradient this one helps to compute."""
+    key: str = ""
+    """How plans name a forward operator."""
+    flops: tuple[int, int] = (0, 0)
+    """a·batch + b, as (a, b)."""
+    reuses: tuple[Reuse, ...] = ()
+    unread: tuple[int, ...] = ()
+    """Positions of inputs of which only the shape matters."""
+    pinned: str = ""
+    """Why it must not run twice, worded to follow "it"."""
+    mark: str = ""
+    """The user's hint that its output is a good one to keep (`mirror_stage`)."""
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        """The inputs whose bytes it needs."""
+        if not self.unread:
+            return self.inputs
+        return tuple(tensor for at, tensor in enumerate(self.inputs) if at not in self.unread)
+
+
+@dataclass(frozen=True, repr=False)
+class Topology:
+    """Operators in the order in which they run without a plan, forward ones first.
+
+    Both operators and tensors are identified by position: names repeat and may be empty.
+    """
+
+    operators: tuple[Operator, ...]
+    tensors: tuple[Tensor, ...]
+    forward_count: int
+    results: tuple[int, ...]
+    """The model's outputs, then the parameters' gradients."""
+    fingerprint: Fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint.wiring)
+
+    @cached_property
+    def forward(self) -> tuple[Operator, ...]:
+        return self.operators[: self.forward_count]
+
+    @cached_property
+    def producers(self) -> list[int]:
+        """For each tensor, the operator that writes it, or `NOBODY`."""
+        producers = [NOBODY] * len(self.tensors)
+        for position, operator in enumerate(self.operators):
+            for tensor in operator.outputs:
+                producers[tensor] = position
+        return producers
+
+    @cached_property
+    def transient(self) -> list[bool]:
+        """For each tensor, whether it comes and goes within the step."""
+        return [tensor.role in TRANSIENT_ROLES for tensor in self.tensors]
+
+    @cached_property
+    def saved_for(self) -> list[tuple[int, ...]]:
+        """For each forward operator, the feature maps that its backward pass reads."""
+        saved: list[dict[int, None]] = [{} for _ in self.forward]
+        for operator in self.operators[self.forward_count :]:
+            if operator.gradient_of != NOBODY:
+                for tensor in operator.reads:
+                    if 0 <= self.producers[tensor] < self.forward_count:
+                        saved[operator.gradient_of][tensor] = None
+        return [tuple(tensors) for tensors in saved]
+
+    @cached_property
+    def recomputable(self) -> Mask:
+        return np.array([not operator.pinned for operator in self.forward], dtype=np.bool_)
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return [operator.key for operator in self.forward]
+
+    @cached_property
+    def key_set(self) -> frozenset[str]:
+        return frozenset(self.keys)
+
+    @cached_property
+    def tensor_types(self) -> Integers:
+        return np.array([tensor.type for tensor in self.tensors], dtype=np.int64)
+
+    @cached_property
+    def by_role(self) -> dict[Role, Integers]:
+        roles = np.array([tensor.role.value for tensor in self.tensors])
+        return {role: np.flatnonzero(roles == role.value) for role in Role}
+
+    def fault(self) -> str | None:
+        """The first inconsistency. Compiled loops trust these indices, so files are checked."""
+        if not 0 < self.forward_count <= len(self.operators) <= MOST_OPERATORS:
+            return f"it must have 1 to {MOST_OPERATORS:,} operators, forward ones among them"
+        given = {Role.INPUT, Role.PARAMETER, Role.STATISTIC}
+        written = {at for at, tensor in enumerate(self.tensors) if tensor.role in given}
+        for position, operator in enumerate(self.operators):
+            if fault := self._operator_fault(position, written):
+                return f"operator {operator.name!r} {fault}"
+        if len(written) < len(self.tensors):
+            return "a tensor has no operator that writes it"
+        if not self.results or not written.issuperset(self.results):
+            return "its results are missing"
+        return None
+
+    def _operator_fault(self, position: int, written: set[int]) -> str | None:
+        operator = self.operators[position]
+        if not written.issuperset(operator.inputs):
+            return "reads a tensor that nothing before it writes"
+        if not operator.outputs:
+            return "writes nothing"
+        for tensor in operator.outputs:
+            if tensor in written or not 0 <= tensor < len(self.tensors):
+                return "writes a tensor that is not its own"
+            written.add(tensor)
+        if not all(0 <= earlier < position for earlier in operator.after):
+            return "waits for an operator that does not come before it"
+        owners = self.forward_count if position >= self.forward_count else 0
+        if not NOBODY <= operator.gradient_of < owners:
+            return "is the gradient of no forward operator"
+        inputs, outputs = range(len(operator.inputs)), range(len(operator.outputs))
+        for reuse in operator.reuses:
+            if reuse.input not in inputs or reuse.input in operator.unread:
+                return "reuses an input that it does not read"
+            if reuse.output not in outputs:
+                return "reuses an input for an output that it does not have"
+        return None

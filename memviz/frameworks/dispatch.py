@@ -1,0 +1,65 @@
+"""Handing a workload to the framework that its model belongs to."""
+
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+from memviz.core.devices import Device, card, card_index, processor
+from memviz.core.errors import DeviceError, ModelError
+from memviz.core.graph import Graph
+from memviz.core.plan import Plan
+from memviz.core.workload import Workload
+from memviz.frameworks.mxnet import applying, cuda, source, tracing, training
+from memviz.frameworks.trial import Observation, Trial
+
+
+def trace_all(workloads: Sequence[Workload]) -> Iterator[Graph]:
+    for workload in workloads:
+        require_model(workload)
+    for graph, workload in zip(tracing.trace_all(workloads), workloads, strict=True):
+        yield with_settings(graph, workload)
+
+
+def with_settings(graph: Graph, workload: Workload) -> Graph:
+    graph = graph.at(optimizer=workload.optimizer, master_weights=workload.master_weights)
+    return graph.staged(workload.stages) if workload.stages else graph
+
+
+def apply(workload: Workload, plan: Plan, device: str) -> Any:
+    require_model(workload)
+    if device not in ("auto", "cpu"):
+        card_index(device)
+    on_card = choose_device(device)[0].is_cuda if device == "auto" else device != "cpu"
+    return applying.planned_symbol(workload, plan, cuda=on_card)
+
+
+def run(workload: Workload, trial: Trial) -> Generator[Observation | None, None, None]:
+    """Train in a fresh process. Yield None after each step, then what was observed."""
+    return training.run(workload, trial)
+
+
+def choose_device(device: str) -> tuple[Device, str]:
+    """The device to run on and, where `auto` passes over a card, the reason."""
+    if device == "cpu":
+        return processor(), ""
+    found = None
+    try:
+        found = card("cuda" if device == "auto" else device)
+        cuda.require_support(found)
+    except DeviceError as error:
+        if device != "auto":
+            raise
+        return processor(), str(error) if found else ""
+    return found, ""
+
+
+def require_model(workload: Workload) -> None:
+    if isinstance(workload.model, Graph):
+        raise ModelError(
+            f"{workload.model.name} is a traced graph, and this needs the model itself: "
+            "a Symbol, a Gluon block, a symbol file or a name from the zoo."
+        )
+    if not source.accepts(workload.model):
+        raise ModelError(
+            f"A {type(workload.model).__name__} is not a model that memviz reads. Give an MXNet "
+            "Symbol, a Gluon HybridBlock, a symbol file, a saved graph or a name from the zoo."
+        )

@@ -1,0 +1,73 @@
+"""Importing MXNet, and making sense of what it says."""
+
+import re
+import sys
+from typing import Any
+
+from memviz.core.errors import MissingFrameworkError
+
+ENGINE_SETTINGS = {
+    "MXNET_SUBGRAPH_BACKEND": "NONE",
+    "MXNET_SUBGRAPH_VERBOSE": "0",
+    "MXNET_USE_FUSION": "0",
+    "MXNET_BACKWARD_DO_MIRROR": "0",
+    "MXNET_ELIMINATE_COMMON_EXPR": "1",
+    "NNVM_EXEC_MATCH_RANGE": "16",
+    "NNVM_EXEC_NUM_TEMP": "1",
+    "NNVM_AUTO_SEARCH_MATCH_RANGE": "0",
+}
+"""The engine that the simulation describes: its defaults, with operator fusion off."""
+
+_INSTALL = (
+    'Install it in Python 3.11 with `pip install mxnet==1.9.1 "numpy==1.23.5"`, '
+    "or run `make lab` in a clone of memviz."
+)
+
+
+def import_mxnet() -> Any:
+    try:
+        import mxnet
+    except ImportError as error:
+        cause = "is not installed" if error.name == "mxnet" else f"cannot be imported ({error})"
+        raise MissingFrameworkError(f"This needs MXNet, which {cause}. {_INSTALL}") from None
+    except AttributeError:
+        import numpy
+
+        raise MissingFrameworkError(
+            f"MXNet does not import beside NumPy {numpy.__version__}. {_INSTALL}"
+        ) from None
+    except OSError as error:
+        raise MissingFrameworkError(_missing_library(str(error))) from None
+    return mxnet
+
+
+def _missing_library(cause: str) -> str:
+    if "libcuda.so" in cause:
+        return (
+            "The CUDA build of MXNet needs the NVIDIA driver, and none was found. "
+            "Install the driver, or switch to the CPU build: `make lab` without CUDA=1."
+        )
+    if re.search(r"lib(cu|nccl|nv)", cause):
+        return (
+            f"The CUDA build of MXNet lacks a CUDA 11 library ({cause}). "
+            "`make lab CUDA=1` and environment-cuda.yml both install them."
+        )
+    return f"MXNet cannot load a system library ({cause}). Install that library."
+
+
+def is_instance(value: object, name: str) -> bool:
+    """Whether `value` is of the class `mxnet.<name>`, without importing MXNet to find out."""
+    kind: Any = sys.modules.get("mxnet")
+    for part in name.split("."):
+        kind = getattr(kind, part, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def complaint(error: BaseException) -> str:
+    """An engine error without its stack trace, source locations and time stamps."""
+    text = str(error).split("Stack trace:")[0]
+    text = re.sub(r"\[\d\d:\d\d:\d\d\] \S+:\d+: |Traceback \(most recent call last\):", "", text)
+    text = re.sub(r'(?m)^\s*(File ".*|\[bt\].*)$|\w*Error: ', "", text)
+    text = re.sub(r"(?s),? Possible Arguments:.*?(?=, in operator|$)", "", text)
+    text = re.sub(r"Check failed: [^\n]*? ?: +(?=\S)", "", text)
+    return " ".join(text.split())[:400].rstrip(".: ")

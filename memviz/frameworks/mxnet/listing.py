@@ -1,0 +1,128 @@
+"""The engine's own account of a step: bind it without memory, and read what the engine prints."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from memviz.core.errors import EngineError, ModelError
+from memviz.core.units import Shape
+from memviz.frameworks.mxnet.library import import_mxnet
+from memviz.frameworks.mxnet.step import Step
+
+LOG_SETTINGS = {"MXNET_MEM_PLAN_VERBOSE_LOGGING": "1"}
+"""Read once, when a process first binds."""
+
+_LOGGED = re.compile(r": (?:node \d+ \S+$|\t\t(in|out)put (\d+): (\S+) \((\d+) KB\))", re.M)
+_PRINTED = re.compile(r"^(?:Variable:(.*)|Op:(\S+), Name=(.*)|\tcdep\[\d+\]=(.*))$", re.M)
+
+
+class Listed(NamedTuple):
+    """A node of the bound graph. Entry numbers identify tensors."""
+
+    kind: str | None
+    """None for a variable."""
+    name: str
+    inputs: list[int]
+    outputs: list[int]
+    waits_for: list[str]
+
+
+class Listing(NamedTuple):
+    nodes: list[Listed]
+    shapes: dict[int, Shape]
+    kibibytes: dict[int, int]
+    results: list[tuple[str, int]]
+    """The node's name and the output's index: the model's outputs, then the gradients."""
+    pool_mib: int
+
+
+def read_listing(step: Step, batch: int) -> Listing:
+    """`debug_str` has the names and the control dependencies, the log the entries and shapes."""
+    executor, log = _bind(step, batch)
+    printed = executor.debug_str()
+    nodes: list[Listed] = []
+    for variable, kind, name, dependency in (
+        match.groups() for match in _PRINTED.finditer(printed)
+    ):
+        if dependency is None:
+            nodes.append(Listed(kind, name if kind else variable, [], [], []))
+        else:
+            nodes[-1].waits_for.append(dependency)
+
+    shapes, kibibytes = {}, {}
+    position, next_entry = -1, 0
+    for direction, entry, shape, size in _LOGGED.findall(log):
+        if not direction:
+            position += 1
+            if position < len(nodes) and nodes[position].kind is None:
+                nodes[position].outputs.append(next_entry)
+                next_entry += 1
+            continue
+        number = int(entry)
+        shapes[number], kibibytes[number] = _parse_shape(shape), int(size)
+        (nodes[position].inputs if direction == "in" else nodes[position].outputs).append(number)
+        next_entry += direction == "out"
+    if position + 1 != len(nodes):
+        raise EngineError("MXNet did not log its memory plan as 1.9.1 does. Install mxnet==1.9.1.")
+    results = re.findall(r"^\toutput\[\d+\]=(.*)\((\d+)\)$", printed, re.M)
+    return Listing(nodes, shapes, kibibytes, [(n, int(i)) for n, i in results], _pool_mib(printed))
+
+
+def engine_pool_mib(step: Step, batch: int) -> int:
+    return _pool_mib(_bind(step, batch)[0].debug_str())
+
+
+def _pool_mib(printed: str) -> int:
+    return int(re.findall(r"^Total (\d+) MB allocated$", printed, re.M)[-1])
+
+
+@cache
+def _parse_shape(text: str) -> Shape:
+    return (-1,) if text == "None" else tuple(map(int, re.findall(r"-?\d+", text)))
+
+
+def _bind(step: Step, batch: int) -> tuple[Any, str]:
+    mx = import_mxnet()
+    shapes = step.variable_shapes(batch)
+
+    def placeholder(position: int) -> Any:
+        dtype = np.dtype(step.dtypes[position]).type
+        delayed = mx.nd.ndarray._new_alloc_handle(shapes[position], mx.cpu(), True, dtype)
+        return mx.nd.NDArray(delayed)
+
+    try:
+        arrays, gradients = (
+            {at: placeholder(at) for at in each} for each in (shapes, step.trained)
+        )
+        with _captured_log() as log:
+            executor = step.bind(mx.cpu(), arrays, gradients)
+            log.seek(0)
+            return executor, log.read()
+    except (mx.MXNetError, ValueError, TypeError) as error:
+        cause = step.network.explain(error)
+        if match := re.search(r"Operator (\S+) is non-differentiable", cause):
+            layer = next(node.name for node in step.network.nodes if node.op == match[1])
+            raise ModelError(
+                f"Layer {layer!r} ({match[1]}) has no gradient, so the model cannot be trained. End "
+                "it before that layer (until=, --until), or ask for inference (training=False, "
+                "--inference)."
+            ) from None
+        raise ModelError(f"MXNet cannot bind the model: {cause}.") from None
+
+
+@contextmanager
+def _captured_log() -> Iterator[IO[str]]:
+    original = os.dup(2)
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        os.dup2(log.fileno(), 2)
+        try:
+            yield log
+        finally:
+            os.dup2(original, 2)
+            os.close(original)

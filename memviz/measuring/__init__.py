@@ -1,0 +1,1 @@
+"""Real runs, and how they compare with the prediction and with each other."""

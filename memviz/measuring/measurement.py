@@ -1,0 +1,188 @@
+"""What a real run found."""
+
+import statistics
+from dataclasses import dataclass, field
+from html import escape
+from typing import Literal
+
+import pandas as pd
+
+from memviz.core.files import FilePath, open_record, read_json, save_record
+from memviz.core.plan import Plan
+from memviz.core.table import Table
+
+Status = Literal["ok", "refused", "out of memory", "crashed", "timed out"]
+
+POOL, WORKSPACE = "pool", "workspace"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One configuration, trained in a process of its own. Unless it is `ok`, nothing is measured."""
+
+    plan: Plan
+    recompute: float
+    predicted: dict[str, int]
+    """Bytes by part: what stays resident, then the pool."""
+    status: Status = "ok"
+    problem: str = ""
+    measured: dict[str, int] = field(default_factory=dict)
+    """The allocator's bytes for the same parts, and for the kernels' workspace."""
+    process_bytes: int | None = None
+    """How much the process's resident set, or the memory in use on the card, grew."""
+    step_times: tuple[float, ...] = ()
+
+    @property
+    def predicted_bytes(self) -> int:
+        """The predicted `peak_bytes`."""
+        return self.predicted.get(POOL, 0)
+
+    @property
+    def measured_bytes(self) -> int | None:
+        """The measured `peak_bytes`: what the allocator really handed out for the pool."""
+        return self.measured.get(POOL)
+
+    @property
+    def workspace_bytes(self) -> int | None:
+        """The kernels' scratch space on top of that, which shapes cannot tell."""
+        return self.measured.get(WORKSPACE)
+
+    @property
+    def allocator_bytes(self) -> int | None:
+        """The allocator's peak, with everything in it."""
+        return sum(self.measured.values()) if self.measured else None
+
+    @property
+    def step_seconds(self) -> float | None:
+        """The median time of forward, backward and update."""
+        return statistics.median(self.step_times) if self.step_times else None
+
+    @property
+    def spread_seconds(self) -> float | None:
+        """The slowest step's time less the quickest's."""
+        return max(self.step_times) - min(self.step_times) if self.step_times else None
+
+    def reconcile(self) -> Table:
+        """Prediction against measurement, line by line."""
+        lines: dict[str, tuple[int | None, int | None]] = {
+            part: (self.predicted.get(part), self.measured.get(part))
+            for part in self.predicted | self.measured
+        }
+        allocated = self.allocator_bytes
+        lines["allocator's peak"] = (sum(self.predicted.values()), allocated)
+        if self.process_bytes is not None and allocated is not None:
+            lines["outside the allocator"] = (None, self.process_bytes - allocated)
+            lines["process or card"] = (None, self.process_bytes)
+        columns = ["predicted_bytes", "measured_bytes"]
+        frame = pd.DataFrame(list(lines.values()), list(lines), columns, dtype=object)
+        table = frame.astype("Int64").rename_axis("part")
+        return Table(table.assign(difference_bytes=table[columns[1]] - table[columns[0]]))
+
+
+@dataclass(frozen=True, repr=False)
+class Measurement:
+    """The runs with and without a plan. Errors are max|difference| / max|value| between the two.
+
+    They are None where a run did not finish.
+    """
+
+    model: str
+    batch: int
+    device: str
+    """`cpu` or `cuda:N`."""
+    device_name: str
+    versions: dict[str, str]
+    planned: Run
+    plain: Run
+    loss_error: float | None = None
+    gradient_error: float | None = None
+    weight_error: float | None = None
+    statistics_error: float | None = None
+    note: str = ""
+    """Why a card was passed over, if one was."""
+
+    @property
+    def status(self) -> Status:
+        return self.planned.status
+
+    @property
+    def predicted_bytes(self) -> int:
+        return self.planned.predicted_bytes
+
+    @property
+    def measured_bytes(self) -> int | None:
+        return self.planned.measured_bytes
+
+    @property
+    def step_seconds(self) -> float | None:
+        return self.planned.step_seconds
+
+    @property
+    def slowdown(self) -> float | None:
+        """The extra time that a step takes under the plan, as a share of a plain step."""
+        planned, plain = self.planned.step_seconds, self.plain.step_seconds
+        return planned / plain - 1 if planned and plain else None
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        """The plain run, and the planned one if it is another."""
+        same = self.planned.plan == self.plain.plan
+        return {"plain": self.plain} | ({} if same else {"planned": self.planned})
+
+    def table(self) -> Table:
+        columns = (
+            "predicted_bytes",
+            "measured_bytes",
+            "workspace_bytes",
+            "process_bytes",
+            "recompute",
+            "step_seconds",
+            "spread_seconds",
+        )
+        figures = {c: [getattr(run, c) for run in self.runs.values()] for c in columns}
+        return Table(figures, index=list(self.runs))
+
+    def reconcile(self) -> Table:
+        """Prediction against measurement, line by line, for each run."""
+        return Table(pd.concat({name: run.reconcile() for name, run in self.runs.items()}))
+
+    def save(self, path: FilePath) -> None:
+        save_record(path, "measurement", self)
+
+    @classmethod
+    def load(cls, path: FilePath) -> "Measurement":
+        return open_record(read_json(path), path, "measurement", cls)
+
+    def __repr__(self) -> str:
+        return "\n".join([self._heading(), repr(self.table()), *self._remarks()])
+
+    def _repr_html_(self) -> str:
+        heading, *remarks = (
+            f'<p class="tex2jax_ignore">{escape(line)}</p>'
+            for line in [self._heading(), *self._remarks()]
+        )
+        return heading + (self.table()._repr_html_() or "") + "".join(remarks)
+
+    def _heading(self) -> str:
+        where = "the CPU" if self.device == "cpu" else f"the GPU {self.device}"
+        versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        return f"{self.model} at batch {self.batch}, measured on {where} ({self.device_name}; {versions})"
+
+    def _remarks(self) -> list[str]:
+        remarks = [
+            f"The {name} run has no result ({run.status}). {run.problem}"
+            for name, run in self.runs.items()
+            if run.status != "ok"
+        ]
+        if len(self.runs) > 1 and not remarks:
+            errors = {
+                "gradients": self.gradient_error,
+                "loss": self.loss_error,
+                "weights": self.weight_error,
+                "moving statistics": self.statistics_error,
+            }
+            listed = (
+                f"{name} {'not finite' if e is None else f'{e:.2g}'}" for name, e in errors.items()
+            )
+            remarks.append(f"Largest relative difference from the plain run: {', '.join(listed)}.")
+        return [*remarks, self.note] if self.note else remarks

@@ -1,0 +1,151 @@
+"""`trace` and `apply`, on a model in any form: an object, a file, a function or a name."""
+
+import importlib
+import os
+import re
+import runpy
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from memviz import zoo
+from memviz.core.errors import FileError, MemvizError, ModelError, UsageError, suggestion
+from memviz.core.files import FilePath, read_json, saved_kind
+from memviz.core.graph import Graph
+from memviz.core.plan import Plan, as_plan
+from memviz.core.workload import Options, Workload, as_workload
+from memviz.frameworks import dispatch
+from memviz.frameworks.mxnet.document import Document
+
+_SETTABLE_ON_A_GRAPH = {"batch", "dtype", "optimizer", "master_weights", "stages", "name"}
+
+
+def trace(model: Any, inputs: Any = None, **options: Unpack[Options]) -> Graph:
+    """Read one training step of a model from its framework, without running it.
+
+    `model` is a Symbol, a Gluon HybridBlock, a symbol file, a checkpoint prefix, a saved graph,
+    `file.py:function`, a name from the zoo or a `Workload`. `inputs` gives each input's shape by
+    name. The options are those of `Workload`.
+    """
+    if inputs is None and options.keys() <= _SETTABLE_ON_A_GRAPH and _is_traced_in_zoo(model):
+        model = zoo.graph(model)
+    workload = open_workload(model, inputs, options)
+    if isinstance(workload.model, Graph):
+        if inputs is not None or not options.keys() <= _SETTABLE_ON_A_GRAPH:
+            raise UsageError(
+                f"{workload.model.name} is already traced, so only its batch, dtype, optimizer "
+                "and stages can change. For anything else, give the model itself."
+            )
+        return _adjusted(workload.model, options)
+    [graph] = dispatch.trace_all([workload])
+    return graph
+
+
+def trace_each(workloads: Sequence[Any]) -> Iterator[Graph]:
+    """Trace several workloads in one child process, which is quicker than one each."""
+    return dispatch.trace_all([open_workload(workload, None, {}) for workload in workloads])
+
+
+def apply(model: Any, plan: Plan | FilePath, *, device: str = "auto") -> Any:
+    """The same kind of model, training under this plan alone. The original is untouched.
+
+    A file gives a Symbol. `device` says where a Symbol will train, `cpu` or `cuda`: on a GPU a
+    recomputed BatchNorm needs another momentum. `auto` means the GPU if MXNet can use one here.
+    """
+    return dispatch.apply(open_workload(model, None, {}), as_plan(plan), device)
+
+
+def open_workload(model: Any, inputs: Any, options: Options) -> Workload:
+    """The workload of these parts, with a name or a path replaced by the model that it means."""
+    workload = as_workload(model, inputs, options)
+    if not isinstance(workload.model, str | os.PathLike):
+        return workload
+    found = _find(os.fspath(workload.model))
+    if isinstance(model, Workload):
+        inputs = found.inputs if workload.inputs is None else workload.inputs
+        return replace(workload, model=found.model, inputs=inputs, name=workload.name or found.name)
+    return as_workload(found, inputs, options)
+
+
+def import_registrations(module: str) -> None:
+    """Run a module, given by name or by path, for the Custom operators that it registers."""
+    if module.endswith(".py"):
+        _run_file(Path(module))
+        return
+    sys.path.append(os.getcwd())
+    try:
+        importlib.import_module(module)
+    except Exception as error:
+        raise ModelError(f"Importing {module} failed: {type(error).__name__}: {error}") from error
+
+
+def _is_traced_in_zoo(model: Any) -> bool:
+    return isinstance(model, str) and model in zoo.names() and not Path(model).is_file()
+
+
+def _adjusted(graph: Graph, options: Options) -> Graph:
+    graph = graph.at(
+        batch=options.get("batch"),
+        dtype=options.get("dtype"),
+        optimizer=options.get("optimizer"),
+        master_weights=options.get("master_weights"),
+    )
+    graph = graph.staged(stages) if (stages := options.get("stages")) else graph
+    return replace(graph, name=name) if (name := options.get("name")) else graph
+
+
+def _find(name: str) -> Workload:
+    path = Path(name).expanduser()
+    if os.path.isfile(path):
+        return _from_file(path)
+    if os.path.isfile(symbol_file := Path(f"{path}-symbol.json")):
+        return _from_file(symbol_file)
+    if zoo.has(name):
+        return zoo.workload(name)
+    if match := re.fullmatch(r"(.+\.py):(\w+)", name):
+        return _from_function(Path(match[1]).expanduser(), match[2])
+    if os.path.isdir(path):
+        raise FileError(f"{name} is a folder. Give the -symbol.json file in it.")
+    raise ModelError(
+        f"{name!r} is no file, no checkpoint prefix and no network of the zoo."
+        + (suggestion(name, zoo.names()) or f" The zoo has {', '.join(zoo.names())}.")
+    )
+
+
+def _from_file(path: Path) -> Workload:
+    if path.suffix == ".py":
+        raise ModelError(f"Name the function that builds the model: {path}:FUNCTION.")
+    content = read_json(path)
+    if saved_kind(content):
+        return Workload(Graph.from_document(content, path))
+    name = re.sub(r"(-symbol)?\.json(\.gz)?$", "", path.name, flags=re.IGNORECASE)
+    return Workload(Document.parse(content, path), name=name)
+
+
+def _from_function(path: Path, name: str) -> Workload:
+    """The function returns a model, a (model, inputs) pair or a Workload."""
+    defined = _run_file(path)
+    if not callable(function := defined.get(name)):
+        public = [each for each in defined if callable(defined[each])]
+        raise ModelError(f"{path} has no function {name!r}.{suggestion(name, public)}")
+    try:
+        built = function()
+    except MemvizError:
+        raise
+    except Exception as error:
+        raise ModelError(f"{path}:{name}() failed: {type(error).__name__}: {error}") from error
+    model, inputs = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
+    workload = open_workload(model, inputs, {})
+    return replace(workload, name=workload.name or name)
+
+
+def _run_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileError(f"There is no file {path}.")
+    sys.path.insert(0, str(path.resolve().parent))  # its neighbours import as they do for a script
+    try:
+        return runpy.run_path(str(path), run_name=f"memviz_{path.stem}")
+    except (Exception, SystemExit) as error:
+        raise ModelError(f"Running {path} failed: {type(error).__name__}: {error}") from error

@@ -1,0 +1,175 @@
+"""A graph as flat arrays, for the compiled loops.
+
+A *node* is an operator's position, or that plus the number of operators for its twin: the second
+run of a recomputed operator. A *slot* is a tensor's position, or that plus the number of tensors
+for the twin's copy. Only transient tensors appear. Lists of lists are one array of items and
+one of starts: operator `n` reads `reads[read_starts[n]:read_starts[n + 1]]`.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memviz.core.graph import Graph, remembered
+from memviz.core.topology import NOBODY, Integers, Mask, Topology
+
+Indices = NDArray[np.uint32]
+"""Unsigned, so that compiled code need not allow for negative indices."""
+
+MATCH_RANGE = 16
+"""A pool serves a request from free blocks up to this many times larger or smaller."""
+
+
+class Wiring(NamedTuple):
+    """What the schedule needs. It is the same at every batch size."""
+
+    forward_count: int
+    tensor_count: int
+    event_operators: Indices
+    event_askers: NDArray[np.int32]
+    """`NOBODY` where the operator runs; else the forward operator whose backward wants its twin."""
+    owners: Indices
+    """The forward operator that each backward one serves; `forward_count` for none."""
+    parent_starts: Indices
+    parents: Indices
+    read_starts: Indices
+    reads: Indices
+    producers: Indices
+    """The forward operator that writes each tensor; `forward_count` for none."""
+    results: Indices
+
+
+class Sizes(NamedTuple):
+    """What the allocator needs. Tensors with equal element counts form one size class."""
+
+    write_starts: Indices
+    writes: Indices
+    """Each operator's outputs, in the order in which they are given memory."""
+    reuse_starts: Indices
+    reuse_sources: Indices
+    reuse_targets: Indices
+    reuse_is_view: Mask
+    nbytes: Integers
+    classes: Indices
+    class_elements: Integers
+    smallest_match: Indices
+    largest_match: Indices
+
+
+class Program(NamedTuple):
+    wiring: Wiring
+    sizes: Sizes
+    flops: NDArray[np.float64]
+
+
+@remembered
+def program(graph: Graph) -> Program:
+    return Program(_wiring(graph.topology), _sizes(graph), graph.flops)
+
+
+def flatten(lists: Sequence[Sequence[int]]) -> tuple[Indices, Indices]:
+    starts = np.cumsum([0, *map(len, lists)]).astype(np.uint32)
+    return starts, np.fromiter(chain.from_iterable(lists), np.uint32)
+
+
+@remembered
+def _wiring(topology: Topology) -> Wiring:
+    forward_count, transient = topology.forward_count, topology.transient
+    parents = [_parents(topology, position) for position in range(len(topology.operators))]
+    events = np.array(list(_events(topology, parents))).T
+
+    def forward_only(positions: Sequence[int]) -> Indices:
+        array = np.array(positions)
+        return np.where(array == NOBODY, forward_count, array.clip(max=forward_count)).astype("u4")
+
+    return Wiring(
+        forward_count,
+        len(topology.tensors),
+        events[0].astype(np.uint32),
+        events[1].astype(np.int32),
+        forward_only([operator.gradient_of for operator in topology.operators]),
+        *flatten(parents[:forward_count]),
+        *flatten([[t for t in each.reads if transient[t]] for each in topology.operators]),
+        forward_only(topology.producers),
+        np.array([tensor for tensor in topology.results if transient[tensor]], dtype=np.uint32),
+    )
+
+
+def _parents(topology: Topology, position: int) -> list[int]:
+    operator, producers = topology.operators[position], topology.producers
+    feeding = [producers[tensor] for tensor in operator.inputs if producers[tensor] != NOBODY]
+    return list(dict.fromkeys([*feeding, *operator.after]))
+
+
+def _events(topology: Topology, parents: list[list[int]]) -> Iterator[tuple[int, int]]:
+    """Walk depth first from the results, noting where a twin would be called for.
+
+    Twins depend on no backward operator, so no plan changes the order of anything but twins.
+    """
+    visited = [False] * len(parents)
+    roots = [*range(topology.forward_count), *(topology.producers[t] for t in topology.results)]
+    path = [(NOBODY, iter([root for root in roots if root != NOBODY]))]
+    while path:
+        position, unexplored = path[-1]
+        asker = NOBODY if position == NOBODY else topology.operators[position].gradient_of
+        for parent in unexplored:
+            if not visited[parent]:
+                visited[parent] = True
+                path.append((parent, iter(parents[parent])))
+                break
+            if asker != NOBODY and parent < topology.forward_count:
+                yield parent, asker
+        else:
+            path.pop()
+            if position != NOBODY:
+                yield position, NOBODY
+
+
+@remembered
+def _writes(topology: Topology) -> tuple[Indices, Indices]:
+    transient = topology.transient
+    return flatten([[t for t in each.outputs if transient[t]] for each in topology.operators])
+
+
+@remembered
+def _possible_reuses(topology: Topology) -> Integers:
+    """Rows of operator, source tensor, target tensor and whether it is a view."""
+    rows = [
+        (position, operator.inputs[reuse.input], operator.outputs[reuse.output], reuse.view)
+        for position, operator in enumerate(topology.operators)
+        for reuse in operator.reuses
+    ]
+    table = np.array(rows, dtype=np.int64).reshape(-1, 4)
+    return np.asarray(table[np.array(topology.transient)[table[:, 1:3]].all(axis=1)])
+
+
+def _sizes(graph: Graph) -> Sizes:
+    elements, nbytes = graph.elements, graph.nbytes
+    write_starts, writes = _writes(graph.topology)
+    writers = np.repeat(np.arange(len(graph.operators)), np.diff(write_starts))
+    largest_first = np.lexsort((-np.arange(len(writes)), -elements[writes], writers))
+
+    reuses = _possible_reuses(graph.topology)
+    sources, targets = reuses[:, 1], reuses[:, 2]
+    reuses = reuses[(elements[sources] == elements[targets]) & (nbytes[sources] == nbytes[targets])]
+    operators, sources, targets, is_view = reuses.T
+    dtypes = np.array([kind.dtype for kind in graph.types])[graph.topology.tensor_types]
+
+    class_elements = np.unique(np.append(elements[writes], 1))
+    nominal = 4 * class_elements  # the engine matches as if every element took four bytes
+    return Sizes(
+        write_starts,
+        writes[largest_first],
+        np.searchsorted(operators, np.arange(len(graph.operators) + 1)).astype(np.uint32),
+        sources.astype(np.uint32),
+        targets.astype(np.uint32),
+        is_view.astype(np.bool_) & (dtypes[sources] == dtypes[targets]),
+        nbytes,
+        np.searchsorted(class_elements, elements).astype(np.uint32),
+        class_elements,
+        np.searchsorted(nominal, nominal // MATCH_RANGE).astype(np.uint32),
+        (np.searchsorted(nominal, nominal * MATCH_RANGE, side="right") - 1).astype(np.uint32),
+    )

@@ -1,0 +1,109 @@
+"""The reference networks. Sizes are arguments: `build("resnet-50", batch=8, image=128)`."""
+
+import inspect
+import re
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from memviz.core.errors import ModelError, UsageError, suggestion
+from memviz.core.files import bundled
+from memviz.core.graph import Graph
+from memviz.core.workload import Workload
+from memviz.frameworks.dispatch import trace_all
+from memviz.zoo.aognet import aognet
+from memviz.zoo.gluon import vgg_fcn, vision_model
+from memviz.zoo.lstm import lstm
+from memviz.zoo.parts import Model
+from memviz.zoo.resnets import resnet, se_resnext, tensorpack_resnet
+
+__all__ = [
+    "aognet",
+    "build",
+    "graph",
+    "lstm",
+    "names",
+    "resnet",
+    "se_resnext",
+    "tensorpack_resnet",
+    "vgg_fcn",
+    "vision_model",
+    "workload",
+]
+
+
+class _Preset(NamedTuple):
+    builder: Callable[..., Model]
+    optimizer: str = "sgd"
+
+
+_IMAGENET = {"stem": "imagenet", "batch": 32, "image": 224, "classes": 1000}
+_GLUON = ("densenet121", "inceptionv3", "mobilenetv2_1.0", "resnet50_v2", "vgg16")
+_PRESETS = {
+    "resnet-50": _Preset(resnet),
+    "resnet-200": _Preset(partial(resnet, depths=(3, 24, 36, 3))),
+    "resnet-1000": _Preset(partial(resnet, depths=(3, 128, 199, 3))),
+    "lstm-64": _Preset(lstm),
+    "aognet-cifar": _Preset(aognet),
+    "aognet-imagenet": _Preset(partial(aognet, widths=(256, 512, 1024, 2048), **_IMAGENET)),
+    "se-resnext-50": _Preset(se_resnext, "momentum"),
+    "se-resnext-50-bare": _Preset(partial(se_resnext, bare=True), "momentum"),
+    "resnet-50-tensorpack": _Preset(tensorpack_resnet, "momentum"),
+    "vgg-fcn": _Preset(vgg_fcn, "adam"),
+    **{f"gluon:{name}": _Preset(partial(vision_model, name)) for name in _GLUON},
+}
+_FAMILIES = re.compile(r"lstm-(?P<steps>[1-9]\d{0,3})|gluon:(?P<gluon>.+)")
+
+
+def names() -> list[str]:
+    """The networks that come traced. Any `lstm-T` and `gluon:NAME` can be built too."""
+    return list(_PRESETS)
+
+
+def has(name: str) -> bool:
+    return name in _PRESETS or _FAMILIES.fullmatch(name) is not None
+
+
+def build(name: str, **sizes: Any) -> Model:
+    """A network's Symbol and the shapes of its inputs."""
+    builder = _preset(name).builder
+    known = inspect.signature(builder).parameters
+    if unknown := sizes.keys() - known.keys():
+        raise UsageError(f"{name} has no size {', '.join(unknown)}. It has {', '.join(known)}.")
+    return builder(**sizes)
+
+
+def workload(name: str, **sizes: Any) -> Workload:
+    """A network with its inputs and the optimizer that it is trained with."""
+    return Workload(*build(name, **sizes), optimizer=_preset(name).optimizer, name=name)
+
+
+def graph(name: str, **sizes: Any) -> Graph:
+    """A network's graph. Those of `names()` need no framework, at any batch."""
+    if name in _PRESETS and sizes.keys() <= {"batch"}:
+        return _saved_graph(name).at(**sizes)
+    [traced] = trace_all([workload(name, **sizes)])
+    return traced
+
+
+def graph_path(name: str) -> Path:
+    return bundled("data") / "graphs" / f"{name.replace(':', '-')}.json.gz"
+
+
+@cache
+def _saved_graph(name: str) -> Graph:
+    return Graph.load(graph_path(name))
+
+
+def _preset(name: str) -> _Preset:
+    if name in _PRESETS:
+        return _PRESETS[name]
+    if match := _FAMILIES.fullmatch(name):
+        if match["steps"]:
+            return _Preset(partial(lstm, steps=int(match["steps"])))
+        return _Preset(partial(vision_model, match["gluon"]))
+    raise ModelError(
+        f"The zoo has no network {name!r}.{suggestion(name, _PRESETS)} "
+        f"It has {', '.join(_PRESETS)}, any lstm-T and any gluon:NAME."
+    )
