@@ -6,6 +6,7 @@ import re
 import runpy
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -15,6 +16,7 @@ from memviz.core.errors import FileError, MemvizError, ModelError, UsageError, s
 from memviz.core.files import FilePath, read_json, saved_kind
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan, as_plan
+from memviz.core.progress import progress_bar
 from memviz.core.workload import Options, Workload, as_workload
 from memviz.frameworks import dispatch
 from memviz.frameworks.mxnet.document import Document
@@ -33,19 +35,18 @@ def trace(model: Any, inputs: Any = None, **options: Unpack[Options]) -> Graph:
         model = zoo.graph(model)
     workload = open_workload(model, inputs, options)
     if isinstance(workload.model, Graph):
-        if inputs is not None or not options.keys() <= _SETTABLE_ON_A_GRAPH:
-            raise UsageError(
-                f"{workload.model.name} is already traced, so only its batch, dtype, optimizer "
-                "and stages can change. For anything else, give the model itself."
-            )
-        return _adjusted(workload.model, options)
-    [graph] = dispatch.trace_all([workload])
+        return _adjusted(workload.model, workload.inputs, workload.stated_options() | options)
+    [graph] = trace_each([workload], progress=False)
     return graph
 
 
-def trace_each(workloads: Sequence[Any]) -> Iterator[Graph]:
-    """Trace several workloads in one child process, which is quicker than one each."""
-    return dispatch.trace_all([open_workload(workload, None, {}) for workload in workloads])
+def trace_each(workloads: Sequence[Workload], *, progress: bool = True) -> Iterator[Graph]:
+    """The graphs of opened workloads, from one child process, which is quicker than one each."""
+    traced = dispatch.trace_all([each for each in workloads if not isinstance(each.model, Graph)])
+    with closing(traced), progress_bar("Tracing", len(workloads), "graph", show=progress) as bar:
+        for workload in workloads:
+            yield (trace(workload) if isinstance(workload.model, Graph) else next(traced))
+            bar.update()
 
 
 def apply(model: Any, plan: Plan | FilePath, *, device: str = "auto") -> Any:
@@ -69,6 +70,12 @@ def open_workload(model: Any, inputs: Any, options: Options) -> Workload:
     return as_workload(found, inputs, options)
 
 
+def open_case(case: Any, options: Options) -> Workload:
+    """From a model, a (model, inputs) pair or a Workload."""
+    model, inputs = case if isinstance(case, tuple) and len(case) == 2 else (case, None)
+    return open_workload(model, inputs, options)
+
+
 def import_registrations(module: str) -> None:
     """Run a module, given by name or by path, for the Custom operators that it registers."""
     if module.endswith(".py"):
@@ -85,7 +92,12 @@ def _is_traced_in_zoo(model: Any) -> bool:
     return isinstance(model, str) and model in zoo.names() and not Path(model).is_file()
 
 
-def _adjusted(graph: Graph, options: Options) -> Graph:
+def _adjusted(graph: Graph, inputs: Any, options: Options) -> Graph:
+    if inputs is not None or not options.keys() <= _SETTABLE_ON_A_GRAPH:
+        raise UsageError(
+            f"{graph.name} is already traced, so only its batch, dtype, optimizer and stages can "
+            "change. For anything else, give the model itself."
+        )
     graph = graph.at(
         batch=options.get("batch"),
         dtype=options.get("dtype"),
@@ -136,8 +148,7 @@ def _from_function(path: Path, name: str) -> Workload:
         raise
     except Exception as error:
         raise ModelError(f"{path}:{name}() failed: {type(error).__name__}: {error}") from error
-    model, inputs = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
-    workload = open_workload(model, inputs, {})
+    workload = open_case(built, {})
     return replace(workload, name=workload.name or name)
 
 

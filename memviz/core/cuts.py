@@ -45,12 +45,18 @@ class Flow:
     @cached_property
     def costs(self) -> Integers:
         """The bytes kept by cutting at each gap: what crosses, and what its writers save."""
-        saved, transient = self._topology.saved_for, self._topology.transient
-        kept = [
-            sum(self._nbytes[each] for each in {tensor, *saved[writer]} if transient[each])
-            for tensor, writer in zip(self.tensors.tolist(), self.born.tolist(), strict=True)
-        ]
-        return self._crossing(np.array(kept, dtype=np.int64))
+        return self._crossing(self._keeping_bytes)
+
+    def costs_under(self, recomputed: Mask) -> Integers:
+        """The same, counting nothing for writers that are kept anyway."""
+        return self._crossing(self._keeping_bytes * recomputed[self.born])
+
+    @cached_property
+    def _keeping_bytes(self) -> Integers:
+        saved, sizes = self._topology.saved_for, self._nbytes.tolist()
+        pairs = zip(self.tensors.tolist(), self.born.tolist(), strict=True)
+        kept = [sum(sizes[each] for each in {tensor, *saved[writer]}) for tensor, writer in pairs]
+        return np.array(kept, dtype=np.int64)
 
     @cached_property
     def output_bytes(self) -> Integers:
@@ -72,6 +78,16 @@ class Flow:
         crossing = np.searchsorted(gaps, self.born) < np.searchsorted(gaps, self.last_read)
         writers = np.zeros(self.count, dtype=np.bool_)
         writers[self.born[crossing]] = True
+        return writers
+
+    @cached_property
+    def crossing_writers(self) -> dict[int, list[int]]:
+        """For each cut, the operators whose outputs cross it."""
+        writers: dict[int, list[int]] = {cut: [] for cut in self.cuts}
+        firsts, ends = (np.searchsorted(self.cuts, each) for each in (self.born, self.last_read))
+        for writer, first, end in zip(self.born.tolist(), firsts, ends, strict=True):
+            for cut in self.cuts[first:end]:
+                writers[cut].append(writer)
         return writers
 
     @cached_property

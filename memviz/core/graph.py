@@ -62,6 +62,17 @@ class TensorType(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, dtype="float32" if too_narrow else dtype)
 
 
+class Timing(msgspec.Struct, frozen=True):
+    """Seconds measured on one device at one batch size."""
+
+    device: str
+    batch: int
+    step: float
+    """Of a whole step without recomputation."""
+    forward: tuple[float, ...]
+    """Of each forward operator."""
+
+
 @dataclass(frozen=True, repr=False)
 class Graph:
     """The forward and backward operators of one step, as the framework would run them."""
@@ -83,6 +94,7 @@ class Graph:
     """Keys of the operators that the model already recomputes."""
     stage_starts: dict[str, int] = field(default_factory=dict)
     """The first operator of each stage that the user named."""
+    timing: Timing | None = None
 
     def __repr__(self) -> str:
         return (
@@ -124,11 +136,17 @@ class Graph:
     def flops(self) -> NDArray[np.float64]:
         """Each forward operator's floating-point operations; a multiply-add is two."""
         per_sample, constant = _flop_terms(self.topology)
-        return np.maximum(per_sample * self.batch + constant, 0.0)
+        return np.asarray(np.maximum(per_sample * self.batch + constant, 0.0))
 
     @cached_property
     def forward_flops(self) -> float:
         return math.fsum(self.flops)
+
+    @cached_property
+    def costs(self) -> NDArray[np.float64]:
+        """Each forward operator's share of the pass: of its time if calibrated, else of its FLOPs."""
+        costs = self.flops if self.timing is None else np.array(self.timing.forward)
+        return costs / (math.fsum(costs) or 1.0)
 
     @property
     def parameters(self) -> int:
@@ -190,6 +208,12 @@ class Graph:
             raise ShapeError(f"{self.name} cannot run at batch {graph.batch}: {fault}.")
         return graph
 
+    def calibrated(self, timing: Timing | None) -> "Graph":
+        """The same step with measured times, which the planner then lowers instead of FLOPs."""
+        if timing is None or len(timing.forward) != self.topology.forward_count:
+            raise UsageError(f"Give the `timing` of measure(..., calibrate=True) on {self.name}.")
+        return replace(self, timing=timing)
+
     def staged(self, stages: Patterns | Mapping[str, Patterns]) -> "Graph":
         """The same step, with a stage beginning at the first layer that each pattern matches."""
         if not isinstance(stages, Mapping):
@@ -247,7 +271,7 @@ class Graph:
         return graph
 
     def _per_tensor(self, per_type: list[int]) -> Integers:
-        return np.array(per_type, dtype=np.int64)[self.topology.tensor_types]
+        return np.array(per_type, dtype=np.int64).take(self.topology.tensor_types)
 
     def _settings_fault(self) -> str | None:
         if not all(0 <= tensor.type < len(self.types) for tensor in self.tensors):
@@ -267,6 +291,12 @@ class Graph:
             return "a stage has no layer of its own"
         if any(abs(term) > 1 << 100 for operator in self.operators for term in operator.flops):
             return "an operator's FLOPs make no sense"
+        if self.timing and not (
+            len(self.timing.forward) == self.topology.forward_count
+            and 0 < self.timing.step < math.inf
+            and all(0 <= seconds < math.inf for seconds in self.timing.forward)
+        ):
+            return "its timings make no sense"
         return None
 
     def _size_fault(self) -> str | None:

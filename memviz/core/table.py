@@ -16,12 +16,13 @@ def _formatter(column: str) -> Callable[[Any], str] | None:
         return format_size
     if last_word in _SHARES:
         return "{:.1%}".format
-    return {
+    formatters: dict[str, Callable[[Any], str]] = {
         "flops": format_count,
         "parameters": "{:,.0f}".format,
         "seconds": "{:.3g} s".format,
         "shape": format_shape,
-    }.get(last_word)
+    }
+    return formatters.get(last_word)
 
 
 class Table(pd.DataFrame):
@@ -37,7 +38,7 @@ class Table(pd.DataFrame):
         for position, column in enumerate(self.columns):
             if formatter := _formatter(str(column)):
                 cells = [_show(formatter, cell) for cell in self.iloc[:, position]]
-                shown.isetitem(position, pd.Series(cells, index=self.index, dtype=object))
+                shown.isetitem(position, pd.Series(cells, dtype=object).to_numpy())
         return shown
 
     def __repr__(self) -> str:

@@ -63,6 +63,8 @@ class Operator(Struct, frozen=True, omit_defaults=True, gc=False):
     reuses: tuple[Reuse, ...] = ()
     unread: tuple[int, ...] = ()
     """Positions of inputs of which only the shape matters."""
+    folds: bool = False
+    """A sum whose second term the engine may write straight onto the first, after planning."""
     pinned: str = ""
     """Why it must not run twice, worded to follow "it"."""
     mark: str = ""

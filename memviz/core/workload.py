@@ -1,8 +1,8 @@
 """A model together with everything that makes a step of it."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, TypedDict
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any, TypedDict, cast
 
 from memviz.core.errors import UsageError, require_choice
 from memviz.core.graph import OPTIMIZER_STATES
@@ -28,6 +28,8 @@ class Workload:
     """Where inputs carry the batch, for all or by name. By default it is worked out."""
     dtype: Any = None
     """Casts the model's floating-point inputs and weights."""
+    input_dtypes: Mapping[str, Any] | None = None
+    """Of single inputs by name, where the model does not say and they are not float32."""
     master_weights: bool = False
     """Whether the optimizer holds float32 copies of float16 weights."""
     frozen: Patterns = ()
@@ -46,6 +48,14 @@ class Workload:
         if self.dtype is not None:
             object.__setattr__(self, "dtype", parse_precision(self.dtype))
 
+    def stated_options(self) -> "Options":
+        """The options that are not at their defaults."""
+        given = {each.name: getattr(self, each.name) for each in fields(self) if each.kw_only}
+        return cast(
+            Options,
+            {name: value for name, value in given.items() if value != getattr(Workload, name)},
+        )
+
 
 class Options(TypedDict, total=False):
     """The keyword arguments of `Workload`, for functions that take a workload's parts."""
@@ -55,6 +65,7 @@ class Options(TypedDict, total=False):
     batch: int | None
     batch_axis: int | Mapping[str, int] | None
     dtype: Any
+    input_dtypes: Mapping[str, Any] | None
     master_weights: bool
     frozen: Patterns
     training: bool

@@ -1,6 +1,6 @@
 """Handing a workload to the framework that its model belongs to."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 from memviz.core.devices import Device, card, card_index, processor
@@ -8,28 +8,38 @@ from memviz.core.errors import DeviceError, ModelError
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan
 from memviz.core.workload import Workload
-from memviz.frameworks.mxnet import applying, cuda, source, tracing, training
+from memviz.frameworks.mxnet import applying, cuda, source, timing, tracing, training
 from memviz.frameworks.trial import Observation, Trial
 
 
-def trace_all(workloads: Sequence[Workload]) -> Iterator[Graph]:
+def trace_all(workloads: Sequence[Workload]) -> Generator[Graph, None, None]:
     for workload in workloads:
         require_model(workload)
     for graph, workload in zip(tracing.trace_all(workloads), workloads, strict=True):
-        yield with_settings(graph, workload)
-
-
-def with_settings(graph: Graph, workload: Workload) -> Graph:
-    graph = graph.at(optimizer=workload.optimizer, master_weights=workload.master_weights)
-    return graph.staged(workload.stages) if workload.stages else graph
+        graph = graph.at(optimizer=workload.optimizer, master_weights=workload.master_weights)
+        yield graph.staged(workload.stages) if workload.stages else graph
 
 
 def apply(workload: Workload, plan: Plan, device: str) -> Any:
     require_model(workload)
-    if device not in ("auto", "cpu"):
-        card_index(device)
-    on_card = choose_device(device)[0].is_cuda if device == "auto" else device != "cpu"
-    return applying.planned_symbol(workload, plan, cuda=on_card)
+    return applying.planned_model(workload, plan, cuda=_means_cuda(device))
+
+
+def planned_text(workload: Workload, plan: Plan, device: str) -> str:
+    """The planned model as a symbol file."""
+    require_model(workload)
+    return applying.planned_document(workload, plan, cuda=_means_cuda(device)).text()
+
+
+def _means_cuda(device: str) -> bool:
+    """The card need not be on this machine."""
+    if device == "auto":
+        return choose_device(device)[0].is_cuda
+    return device != "cpu" and card_index(device) >= 0
+
+
+def forward_seconds(workload: Workload, graph: Graph, trial: Trial) -> list[float]:
+    return timing.forward_seconds(workload, [each.kind for each in graph.topology.forward], trial)
 
 
 def run(workload: Workload, trial: Trial) -> Generator[Observation | None, None, None]:

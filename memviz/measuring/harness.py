@@ -5,8 +5,7 @@ import platform
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
-
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 from urllib.parse import quote
@@ -16,11 +15,11 @@ import numpy as np
 from memviz.core.devices import Device
 from memviz.core.errors import DeviceError, EngineError, UsageError
 from memviz.core.files import FilePath
-from memviz.core.graph import Graph
+from memviz.core.graph import Graph, Timing
 from memviz.core.plan import Plan, as_plan
-from memviz.core.progress import progress_bar
+from memviz.core.progress import Progress, progress_bar
 from memviz.core.units import format_size, parse_count
-from memviz.core.workload import Options, Workload
+from memviz.core.workload import Options
 from memviz.frameworks import dispatch
 from memviz.frameworks.trial import COMPARED, OutOfMemoryError, Trial
 from memviz.frameworks.worker import WorkerCrashError, WorkerTimeoutError
@@ -31,29 +30,37 @@ from memviz.planning.batches import largest_batch
 from memviz.simulation.profile import simulate
 
 
+class Settings(Options, total=False):
+    """A workload's options, and those of its runs."""
+
+    device: str
+    """`cpu`, `cuda`, `cuda:N`, or `auto` (the default) for a GPU if the framework can use one."""
+    steps: int
+    """Timed steps: 3."""
+    warmup: int
+    """Steps before those: 1."""
+    seed: int
+    timeout: float
+    """Seconds for each run: 3,600."""
+    calibrate: bool
+    """Whether to time each forward operator too."""
+    progress: Progress
+
+
 def measure(
     model: Any,
     inputs: Any = None,
     plan: Plan | FilePath | None = None,
-    *,
-    device: str = "auto",
-    steps: int = 3,
-    warmup: int = 1,
-    seed: int = 0,
-    timeout: float = 3600,
-    progress: bool = True,
-    **options: Unpack[Options],
+    **settings: Unpack[Settings],
 ) -> Measurement:
     """Train on made-up data with and without the plan, and report memory, time and differences.
 
-    `device` is `cpu`, `cuda`, `cuda:N`, or `auto` for a GPU if the framework can use one. A
-    planned run that would not fit is refused. Out of memory, a crash, or more than `timeout`
-    seconds is reported in the result's `status`.
+    A planned run that would not fit is refused. Out of memory, a crash or a time-out is reported in
+    the result's `status`. `Settings` lists the keywords, `device` first among them.
     """
     if isinstance(inputs, Plan):
         inputs, plan = None, inputs
-    workload = open_workload(model, inputs, options)
-    bench = Bench.of(workload, device, steps, warmup, seed, timeout, progress)
+    bench = Bench(model, inputs, settings)
     plan = bench.graph.plan if plan is None else as_plan(plan)
     if refusal := bench.refusal(plan):
         raise DeviceError(refusal)
@@ -67,13 +74,7 @@ def measure_each(
     plans: Mapping[str, Plan] | None = None,
     *,
     folder: FilePath | None = None,
-    device: str = "auto",
-    steps: int = 3,
-    warmup: int = 1,
-    seed: int = 0,
-    timeout: float = 3600,
-    progress: bool = True,
-    **options: Unpack[Options],
+    **settings: Unpack[Settings],
 ) -> dict[str, Measurement]:
     """Measure several plans against one plain run. A failed run is reported and the rest go on.
 
@@ -81,11 +82,9 @@ def measure_each(
     """
     if not plans:
         raise UsageError('Give the plans by name: plans={"least memory": plan}.')
-    workload = open_workload(model, inputs, options)
-    bench = Bench.of(workload, device, steps, warmup, seed, timeout, progress)
     finished: dict[str, Measurement] = {}
     try:
-        for name, measurement in bench.compare(plans):
+        for name, measurement in Bench(model, inputs, settings).compare(plans):
             finished[name] = measurement
             if folder is not None:
                 measurement.save(Path(folder, f"{quote(name, safe=' ')}.json"))
@@ -95,32 +94,38 @@ def measure_each(
     return finished
 
 
-@dataclass(frozen=True)
+def calibrate(model: Any, inputs: Any = None, **settings: Unpack[Settings]) -> Graph:
+    """The model's graph with each operator's measured time, so that plans minimise step time."""
+    bench = Bench(model, inputs, settings | Settings(calibrate=True))
+    [(_, result)] = bench.compare({"plain": Plan()})
+    if result.status != "ok":
+        raise DeviceError(
+            f"Calibration needs a plain run ({result.status}). {result.plain.problem}"
+        )
+    return bench.graph
+
+
 class Bench:
     """A workload on a device, ready to run under any plan."""
 
-    workload: Workload
-    graph: Graph
-    trial: Trial
-    note: str
-    progress: bool
-
-    @classmethod
-    def of(
-        cls,
-        workload: Workload,
-        device: str,
-        steps: int,
-        warmup: int,
-        seed: int,
-        timeout: float,
-        progress: bool,
-    ) -> "Bench":
-        steps, warmup = parse_count(steps, "steps"), parse_count(warmup, "warmup", least=0)
-        chosen, note = dispatch.choose_device(device)
-        [graph] = dispatch.trace_all([workload])
-        trial = Trial(Plan(), chosen, warmup, steps, seed, Path(), timeout)
-        return cls(workload, graph, trial, note, progress)
+    def __init__(self, model: Any, inputs: Any, settings: Settings) -> None:
+        options = settings.copy()
+        device, self.note = dispatch.choose_device(options.pop("device", "auto"))
+        self.trial = Trial(
+            plan=Plan(),
+            device=device,
+            warmup=parse_count(options.pop("warmup", 1), "warmup", least=0),
+            steps=parse_count(options.pop("steps", 3), "steps"),
+            seed=parse_count(options.pop("seed", 0), "The seed", least=0),
+            folder=Path(),
+            timeout=options.pop("timeout", 3600),
+        )
+        self.progress, self._calibrates = (
+            options.pop("progress", True),
+            options.pop("calibrate", False),
+        )
+        self.workload = open_workload(model, inputs, options)
+        [self.graph] = dispatch.trace_all([self.workload])
 
     def refusal(self, plan: Plan) -> str:
         """Why the plan would not fit on the device, if it would not."""
@@ -148,6 +153,12 @@ class Bench:
             tempfile.TemporaryDirectory(prefix="memviz-") as plain_folder,
         ):
             plain, versions = self._run(Plan(), Path(plain_folder), bar)
+            if self._calibrates and plain.step_seconds:
+                seconds = tuple(dispatch.forward_seconds(self.workload, self.graph, self.trial))
+                timing = Timing(
+                    self.trial.device.label, self.graph.batch, plain.step_seconds, seconds
+                )
+                self.graph = self.graph.calibrated(timing)
             for name, plan in plans.items():
                 with tempfile.TemporaryDirectory(prefix="memviz-") as planned_folder:
                     planned, folder = plain, Path(plain_folder)
@@ -162,7 +173,13 @@ class Bench:
 
     def _run(self, plan: Plan, folder: Path, bar: Any) -> tuple[Run, dict[str, str]]:
         profile = simulate(self.graph, plan)
-        run = Run(plan, profile.recompute, self.graph.resident | {POOL: profile.peak_bytes})
+        run = Run(
+            plan,
+            profile.recompute,
+            self.graph.resident | {POOL: profile.peak_bytes},
+            profile.unallocated_bytes,
+            profile.slowdown,
+        )
         if refusal := self.refusal(plan):
             return replace(run, status="refused", problem=refusal), {}
         try:
@@ -190,6 +207,7 @@ class Bench:
             planned,
             plain,
             note=self.note,
+            timing=graph.timing,
         )
 
 

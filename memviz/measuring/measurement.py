@@ -8,8 +8,10 @@ from typing import Literal
 import pandas as pd
 
 from memviz.core.files import FilePath, open_record, read_json, save_record
+from memviz.core.graph import Timing
 from memviz.core.plan import Plan
 from memviz.core.table import Table
+from memviz.core.units import format_size
 
 Status = Literal["ok", "refused", "out of memory", "crashed", "timed out"]
 
@@ -24,6 +26,9 @@ class Run:
     recompute: float
     predicted: dict[str, int]
     """Bytes by part: what stays resident, then the pool."""
+    unallocated_bytes: int = 0
+    """Predicted: of the pool, what the engine counts but never allocates."""
+    predicted_slowdown: float | None = None
     status: Status = "ok"
     problem: str = ""
     measured: dict[str, int] = field(default_factory=dict)
@@ -68,8 +73,13 @@ class Run:
             part: (self.predicted.get(part), self.measured.get(part))
             for part in self.predicted | self.measured
         }
+        if self.unallocated_bytes:
+            lines["gradients summed in place"] = (-self.unallocated_bytes, None)
         allocated = self.allocator_bytes
-        lines["allocator's peak"] = (sum(self.predicted.values()), allocated)
+        lines["allocator's peak"] = (
+            sum(self.predicted.values()) - self.unallocated_bytes,
+            allocated,
+        )
         if self.process_bytes is not None and allocated is not None:
             lines["outside the allocator"] = (None, self.process_bytes - allocated)
             lines["process or card"] = (None, self.process_bytes)
@@ -100,6 +110,8 @@ class Measurement:
     statistics_error: float | None = None
     note: str = ""
     """Why a card was passed over, if one was."""
+    timing: Timing | None = None
+    """Each forward operator's time, if it was calibrated. `graph.calibrated` takes it."""
 
     @property
     def status(self) -> Status:
@@ -185,4 +197,13 @@ class Measurement:
                 f"{name} {'not finite' if e is None else f'{e:.2g}'}" for name, e in errors.items()
             )
             remarks.append(f"Largest relative difference from the plain run: {', '.join(listed)}.")
+        if self.planned.predicted_slowdown is not None and self.slowdown is not None:
+            remarks.append(
+                f"Extra time: predicted {self.planned.predicted_slowdown:.0%}, measured {self.slowdown:.0%}."
+            )
+        if unallocated := self.planned.unallocated_bytes:
+            remarks.append(
+                f"The prediction is the engine's own figure, of which it never allocates "
+                f"{format_size(unallocated)}: it sums the gradients of much-shared tensors in place."
+            )
         return [*remarks, self.note] if self.note else remarks

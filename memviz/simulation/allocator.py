@@ -118,7 +118,7 @@ def allocate(
 
 @inlined
 def _try_in_place(
-    schedule: Schedule, rules: Allocator, pool: Pool, source: int, target: int, is_view: bool
+    schedule: Schedule, rules: Allocator, pool: Pool, source: np.uint32, target: int, is_view: bool
 ) -> None:
     block = pool.blocks[source]
     allowed = (is_view & rules.views) | (rules.overwrites & (pool.pending[block] == 1))

@@ -1,6 +1,8 @@
 """`simulate`, and the Profile that every table, plot and slider reads."""
 
+import math
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from memviz.core.units import format_size
 from memviz.simulation.allocator import ALLOCATORS, UNLIMITED, Pool, allocate
 from memviz.simulation.lifetimes import Lifetimes, Use, find_lifetimes
 from memviz.simulation.program import program
-from memviz.simulation.schedule import Schedule, build_schedule, recomputed_flops
+from memviz.simulation.schedule import Schedule, build_schedule
 
 
 def simulate(
@@ -69,13 +71,42 @@ class Profile:
     @cached_property
     def recompute(self) -> float:
         """Forward FLOPs run again, as a share of one forward pass."""
-        return recomputed_flops(self._program, self._schedule) / max(self.graph.forward_flops, 1.0)
+        return math.fsum(self.graph.flops[self.rerun]) / max(self.graph.forward_flops, 1.0)
+
+    @property
+    def slowdown(self) -> float | None:
+        """The predicted extra time as a share of a plain step, if the graph is calibrated."""
+        if (timing := self.graph.timing) is None:
+            return None
+        return math.fsum(np.array(timing.forward)[self.rerun]) / timing.step
+
+    @property
+    def rerun(self) -> Mask:
+        """For each forward operator, whether it really runs again."""
+        return self._schedule.twinned
 
     @property
     def engine_bytes(self) -> int:
         """The pool as MXNet reports it: at four bytes an element, whatever the dtype."""
         classes = self._pool.block_class[self._blocks]
         return 4 * int(self._program.sizes.class_elements[classes].sum())
+
+    @property
+    def unallocated_bytes(self) -> int:
+        """Of `peak_bytes`, what the engine counts but never allocates: see `Operator.folds`."""
+        topology, blocks, lives = self.graph.topology, self._pool.blocks, self.lifetimes
+        folded = [
+            operator.inputs[1]
+            for operator in topology.operators
+            if operator.folds
+            and all(topology.transient[tensor] for tensor in (*operator.inputs, *operator.outputs))
+            and blocks[operator.inputs[0]] == blocks[operator.outputs[0]]
+            and topology.producers[operator.inputs[0]] < topology.producers[operator.inputs[1]]
+            and self._schedule.readers[operator.inputs[1]] == 1
+        ]
+        real, written = np.zeros_like(self.block_bytes), ~np.isin(lives.tensors, folded)
+        np.maximum.at(real, lives.blocks[written], lives.nbytes[written])
+        return int((self.block_bytes - real).sum())
 
     @property
     def block_bytes(self) -> Integers:
@@ -105,6 +136,20 @@ class Profile:
     def lifetimes(self) -> Lifetimes:
         return find_lifetimes(self._program, self._schedule, self.steps, self._rules, self._pool)
 
+    @property
+    def peak_entries(self) -> Integers:
+        """Those of `lifetimes` that are alive when most is, largest first."""
+        lives = self.lifetimes
+        alive = np.flatnonzero((lives.starts <= self.peak_step) & (self.peak_step < lives.ends))
+        return alive.take(np.argsort(-lives.nbytes[alive], kind="stable"))
+
+    def figures(self) -> dict[str, Any]:
+        """The four figures by name, and `slowdown` if the graph is calibrated."""
+        names = ["peak_bytes", "live_bytes", "total_bytes", "recompute"]
+        return {
+            name: getattr(self, name) for name in names + ["slowdown"] * bool(self.graph.timing)
+        }
+
     def step_name(self, step: int) -> str:
         node, operators = int(self._schedule.nodes[step]), self.graph.operators
         return operators[node % len(operators)].name + (
@@ -117,9 +162,7 @@ class Profile:
 
     def at_peak(self) -> Table:
         """What is alive when most is, largest first. The bytes sum to `live_bytes`."""
-        lives = self.lifetimes
-        alive = np.flatnonzero((lives.starts <= self.peak_step) & (self.peak_step < lives.ends))
-        return self._rows(alive[np.argsort(-lives.nbytes[alive], kind="stable")])
+        return self._rows(self.peak_entries)
 
     def breakdown(self) -> Table:
         """The parts of `total_bytes`. Feature maps include their gradients."""

@@ -62,12 +62,13 @@ class Sizes(NamedTuple):
 class Program(NamedTuple):
     wiring: Wiring
     sizes: Sizes
-    flops: NDArray[np.float64]
+    costs: NDArray[np.float64]
+    """What running each forward operator again costs, as a share of the forward pass."""
 
 
 @remembered
 def program(graph: Graph) -> Program:
-    return Program(_wiring(graph.topology), _sizes(graph), graph.flops)
+    return Program(_wiring(graph.topology), _sizes(graph), graph.costs)
 
 
 def flatten(lists: Sequence[Sequence[int]]) -> tuple[Indices, Indices]:

@@ -129,8 +129,8 @@ def _descend(wiring: Wiring, schedule: Schedule, depth: int, operator: int) -> i
 
 
 @compiled
-def recomputed_flops(program: Program, schedule: Schedule) -> float:
+def recomputed_cost(program: Program, schedule: Schedule) -> float:
     total = 0.0
     for operator in range(program.wiring.forward_count):
-        total += program.flops[operator] * schedule.twinned[operator]
+        total += program.costs[operator] * schedule.twinned[operator]
     return total

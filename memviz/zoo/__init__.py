@@ -38,7 +38,7 @@ class _Preset(NamedTuple):
     optimizer: str = "sgd"
 
 
-_IMAGENET = {"stem": "imagenet", "batch": 32, "image": 224, "classes": 1000}
+_IMAGENET: dict[str, Any] = {"stem": "imagenet", "batch": 32, "image": 224, "classes": 1000}
 _GLUON = ("densenet121", "inceptionv3", "mobilenetv2_1.0", "resnet50_v2", "vgg16")
 _PRESETS = {
     "resnet-50": _Preset(resnet),
@@ -85,6 +85,14 @@ def graph(name: str, **sizes: Any) -> Graph:
         return _saved_graph(name).at(**sizes)
     [traced] = trace_all([workload(name, **sizes)])
     return traced
+
+
+def is_preset(traced: Graph) -> bool:
+    """Whether a graph is one of `names()`, at whatever batch and dtype."""
+    if traced.name not in _PRESETS:
+        return False
+    preset = _saved_graph(traced.name).at(batch=traced.batch, dtype=traced.dtype)
+    return (preset.topology, preset.types) == (traced.topology, traced.types)
 
 
 def graph_path(name: str) -> Path:

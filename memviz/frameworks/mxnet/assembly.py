@@ -132,6 +132,7 @@ class Assembly:
                     flops=flops[at] if forward else (0, 0),
                     reuses=reuse.reuses(node.kind, len(node.inputs), len(node.outputs)),
                     unread=reuse.unread(node.kind),
+                    folds=node.kind == "_grad_add",
                     pinned=pinned,
                     mark=own.attrs.get(STAGE_MARK, "") if own else "",
                 )

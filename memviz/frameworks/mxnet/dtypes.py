@@ -1,5 +1,6 @@
 """The dtypes of a network's variables: as the model states them, or cast to one precision."""
 
+import itertools
 from collections.abc import Collection, Mapping
 
 from memviz.core.errors import ModelError
@@ -42,8 +43,7 @@ def cast(
     weights = {
         position: precision
         for position in network.arguments
-        if position not in inputs
-        and not any("BatchNorm" in reader.op for reader, _ in network.document.readers[position])
+        if position not in inputs and not _is_normalized_with(network, position)
     }
     data = _data_dtypes(network, inputs, precision)
     try:
@@ -68,21 +68,32 @@ def _data_dtypes(network: Network, inputs: Collection[int], precision: str) -> d
 
 
 def _completed(network: Network, given: Mapping[int, str]) -> dict[int, str]:
-    """Infer the other variables. One that nothing decides takes the first dtype that works."""
+    """Infer the other variables, assuming as few dtypes as it takes: the labels', then any."""
     variables = network.arguments + network.statistics
-    labels = [at for at in variables if is_label(network.nodes[at].name) and at not in given]
+    unstated = [at for at in variables if _DTYPE not in network.nodes[at].attrs]
+    labels = [at for at in unstated if is_label(network.nodes[at].name)]
+    others = [at for at in unstated if not _is_normalized_with(network, at)]
+    fallbacks = dict.fromkeys([*given.values(), "float32"])
     failures = []
-    for fallback in (None, *dict.fromkeys([*given.values(), "float32"])):
+    for assumed, fallback in itertools.product(([], labels, others), fallbacks):
         try:
-            assumed = dict.fromkeys(labels, fallback) if fallback else {}
-            found = network.infer_dtypes({**assumed, **given})[0]
-            if len(found) == len(variables):
-                return found
-            if fallback:
-                return network.infer_dtypes(dict.fromkeys(variables, fallback) | found)[0]
+            found = network.infer_dtypes({**dict.fromkeys(assumed, fallback), **given})[0]
         except ModelError as error:
             failures.append(error)
-    raise failures[0]
+        else:
+            if len(found) == len(variables):
+                return found
+    raise (
+        failures[0]
+        if failures
+        else ModelError("a variable's dtype does not follow from the others")
+    )
+
+
+def _is_normalized_with(network: Network, position: int) -> bool:
+    return any(
+        "BatchNorm" in reader.op and slot for reader, slot in network.document.readers[position]
+    )
 
 
 def _recast(node: Node, precision: str) -> Node:

@@ -61,7 +61,7 @@ def given_shapes(network: Network, named: Mapping[str, Shape]) -> dict[int, Shap
         if not is_weight(network, position) and not _WEIGHT_ATTRS & nodes[position].attrs.keys()
     ]
     likely = likely or network.arguments[:1]
-    shapes = {}
+    shapes: dict[int, Shape] = {}
     for name, shape in named.items():
         positions = [at for at in network.arguments if nodes[at].name == name]
         if name == UNNAMED:

@@ -51,11 +51,9 @@ _OVERWRITES: dict[Pairs, list[str]] = {
         *_named("_npi_{}", "exp isfinite isinf isnan isneginf isposinf logical_not nan_to_num"),
         *_named("_npi_{}", "negative tril boolean_mask_assign_tensor"),
         *_named("_npi_{}_scalar", f"{_NUMPY_COMPARISONS} {_BITS} true_divide rtrue_divide"),
-        *_named("_npi_{}_scalar", "add subtract rsubtract multiply mod rmod power rpower"),
-        *_named("_npi_{}_scalar", "copysign rcopysign arctan2 rarctan2 ldexp rldexp"),
         *_named("_npi_{}_scalar", "boolean_mask_assign"),
         *_named("_backward_{}", "Activation Dropout LeakyReLU SoftmaxActivation SoftmaxOutput"),
-        *_named("_backward_{}", "IdentityAttachKLSparseReg L2Normalization SequenceMask"),
+        *_named("_backward_{}", "IdentityAttachKLSparseReg L2Normalization"),
         *_named("_backward_{}", "div_scalar mul_scalar"),
         *_named("_backward_linalg_{}", "gelqf inverse potrf syevd"),
     ],
@@ -67,7 +65,7 @@ _OVERWRITES: dict[Pairs, list[str]] = {
         *_named("_npi_{}", "copysign hypot ldexp mod power"),
         *_named("_backward_{}", f"{_MATH} {_SPECIAL}"),
         *_named("_backward_{}_scalar", f"{_TWO_SIDED} rdiv rmod rpower"),
-        *_named("_backward_npi_{}_scalar", "arctan2 rarctan2 ldexp rldexp copysign rcopysign"),
+        *_named("_backward_npi_{}_scalar", "arctan2 rarctan2 ldexp rldexp"),
     ],
     ((0, 0), (0, 1)): _named("_backward_{}", "add sub")
     + _named("_backward_{}", "broadcast_add broadcast_sub npi_broadcast_add npi_broadcast_sub"),
@@ -79,9 +77,9 @@ _OVERWRITES: dict[Pairs, list[str]] = {
     ],
     ((1, 0),): [
         *_named("_{}", "linalg_trmm linalg_trsm npi_where_lscalar npi_where_rscalar"),
-        *_named("_backward_{}", "FullyConnected Pooling_v1 SVMOutput linalg_sumlogdiag"),
+        *_named("_backward_{}", "FullyConnected Pooling_v1 linalg_sumlogdiag"),
         *_named("_backward_{}_reg_out", "linear logistic mae"),
-        *_named("_backward__contrib_{}", "count_sketch fft ifft"),
+        *_named("_backward__contrib_{}", "fft ifft"),
     ],
     ((1, 0), (2, 0)): ["_npi_where"],
     ((0, 1), (1, 0)): ["_backward_linalg_trsm"],
@@ -104,6 +102,13 @@ _SOFTMAX_GRADIENT_PAIRS: dict[int, Pairs] = {  # by input count: plain, with a d
     4: ((0, 0), (1, 0), (2, 1), (3, 0)),
 }
 
+# These ask for their first output, but the engine's bridge for old operators gives them their last.
+_LEGACY_SOURCES = {
+    "_backward_SequenceMask": 0,
+    "_backward_SVMOutput": 1,
+    "_backward__contrib_count_sketch": 1,
+}
+
 _UNREAD = dict.fromkeys(["_identity_with_attr_like_rhs", "reshape_like"], (1,)) | dict.fromkeys(
     _named("{}_like", "zeros ones _contrib_arange _npi_full")
     + _named("_random_{}_like", "exponential gamma normal poisson uniform negative_binomial")
@@ -120,6 +125,8 @@ def reuses(kind: str, input_count: int, output_count: int) -> tuple[Reuse, ...]:
     pairs = _PAIRS.get(kind, ())
     if kind in _SOFTMAX_GRADIENTS:
         pairs = _SOFTMAX_GRADIENT_PAIRS[input_count]
+    elif kind in _LEGACY_SOURCES:
+        pairs = ((_LEGACY_SOURCES[kind], output_count - 1),)
     elif kind == "_backward_Pooling" and input_count == 5:  # MKL-DNN's, which has a workspace
         pairs = ((1, 0),)
     return tuple(Reuse(*pair) for pair in pairs if pair[0] < input_count and pair[1] < output_count)

@@ -3,17 +3,19 @@
 import gc
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from memviz.core.errors import MemvizError, ModelError, ShapeError
+from memviz.core.errors import ModelError, ShapeError
+from memviz.core.plan import Plan
 from memviz.core.units import Shape, parse_shape
 from memviz.core.workload import Workload
 from memviz.frameworks.mxnet.document import Document
 from memviz.frameworks.mxnet.library import complaint, import_mxnet, is_instance
+from memviz.frameworks.mxnet.marks import Outline
 
 LABEL = "label"
 UNNAMED = ""
@@ -25,7 +27,7 @@ class Source:
     document: Document
     shapes: dict[str, Shape]
     dtypes: dict[str, str]
-    """Of the inputs that were given as arrays."""
+    """Of the inputs for which the user gave one."""
     constants: frozenset[str]
     """Weights that the model itself keeps from training."""
     custom_operators: dict[str, type]
@@ -40,7 +42,7 @@ class Source:
         if is_instance(model, "gluon.Block"):
             given = {name or "data": value for name, value in given.items()}
             names = [name for name in given if name != LABEL or workload.loss is None]
-            document = Document.of(block_symbol(model, names or input_names(model)))
+            document = _block_document(model, names)
             weights = model.collect_params().items()
             constants = frozenset(name for name, each in weights if each.grad_req == "null")
         else:
@@ -49,14 +51,18 @@ class Source:
             whole, document = document, document.until(workload.until)
             cut_off = _variable_names(whole) - _variable_names(document)
             given = {name: value for name, value in given.items() if name not in cut_off}
+        dtypes = {name: value.dtype for name, value in given.items() if _is_array(value)}
+        # NumPy's default is float64, which MXNet reads as float32.
+        dtypes = {name: dtype for name, dtype in dtypes.items() if dtype != np.float64}
+        dtypes |= workload.input_dtypes or {}
         used = {node.attrs.get("op_type") for node in document.every_node() if node.op == "Custom"}
         return cls(
             document,
             {
-                name: parse_shape(getattr(v, "shape", v), name or "data")
+                name: parse_shape(v.shape if _is_array(v) else v, name or "data")
                 for name, v in given.items()
             },
-            {name: np.dtype(v.dtype).name for name, v in given.items() if hasattr(v, "dtype")},
+            {name: np.dtype(dtype).name for name, dtype in dtypes.items()},
             constants,
             {name: prop for name, prop in _custom_operators().items() if name in used},
             replace(workload, model=None, inputs=None),
@@ -69,49 +75,79 @@ def accepts(model: object) -> bool:
     )
 
 
+def input_name(index: int) -> str:
+    return f"data{index}"
+
+
 def input_names(block: Any) -> list[str]:
     """Names for a block's inputs, as Gluon's `export` gives them."""
     if is_instance(block, "gluon.SymbolBlock"):
         count = len(block._cached_graph[0])
-    elif is_instance(block, "gluon.HybridBlock"):
-        own = block._reg_params
-        arguments = list(inspect.signature(block.hybrid_forward).parameters.values())[1:]
-        count = sum(
-            each.name not in own and each.default is each.empty and each.kind < each.VAR_POSITIONAL
-            for each in arguments
-        )
     else:
-        count = 1
-    return ["data"] if count <= 1 else [f"data{index}" for index in range(count)]
+        count = sum(map(_is_required, _forward_inputs(block)))
+    return ["data"] if count <= 1 else [*map(input_name, range(count))]
 
 
-def block_symbol(block: Any, names: Sequence[str]) -> Any:
-    """A Gluon block's outputs as one Symbol. The block stays as it is."""
-    mx = import_mxnet()
-    return mx.sym.Group([each.as_nd_ndarray() for each in flatten(call_block(block, names))])
+def takes_optional_inputs(block: Any) -> bool:
+    return not all(map(_is_required, _forward_inputs(block)))
 
 
-def call_block(block: Any, names: Sequence[str]) -> Any:
-    mx = import_mxnet()
-    kind = type(block).__name__
+def _forward_inputs(block: Any) -> list[inspect.Parameter]:
+    if not hasattr(block, "hybrid_forward"):
+        return []
+    parameters = list(inspect.signature(block.hybrid_forward).parameters.values())[1:]
+    return [each for each in parameters if each.name not in block._reg_params]
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    return parameter.default is parameter.empty and parameter.kind < parameter.VAR_POSITIONAL
+
+
+def unplanned(block: Any) -> Any:
+    """The block that `apply` was given, if this is one that it returned."""
+    return block.block if isinstance(getattr(block, "plan", None), Plan) else block
+
+
+def _block_document(block: Any, names: list[str]) -> Document:
+    original = unplanned(block)
+    document, _ = call_block(original, names or input_names(original))
+    return (
+        document
+        if block is original
+        else Outline.of(document).marked(document, block.plan, cuda=False)
+    )
+
+
+def call_block(block: Any, names: list[Any]) -> tuple[Document, Any]:
+    """A block's graph on variables of these names, which may be nested, and its outputs' nesting."""
+    mx, kind = import_mxnet(), type(block).__name__
     if not isinstance(block, mx.gluon.HybridBlock):
         raise ModelError(f"{kind} is not a HybridBlock, so it has no graph. Derive it from one.")
-    variables = [mx.sym.var(name) for name in names]
+
+    def variables(part: Any) -> Any:
+        if isinstance(part, str):
+            return mx.sym.var(part).as_np_ndarray() if mx.is_np_array() else mx.sym.var(part)
+        return part and [*map(variables, part)]
+
     try:
-        return block(*(each.as_np_ndarray() if mx.is_np_array() else each for each in variables))
-    except MemvizError:
-        raise
+        outputs, nesting = mx.gluon.block._flatten(block(*variables(names)), "output")
+        symbol = mx.sym.Group([each.as_nd_ndarray() for each in outputs if each is not None])
     except Exception as error:
         raise ModelError(
-            f"{kind} cannot be hybridized with the inputs {', '.join(names)}: "
+            f"{kind} cannot be hybridized with the inputs {', '.join(flatten(names))}: "
             f"{type(error).__name__}: {complaint(error)}."
         ) from error
+    return Document.of(symbol), nesting
 
 
 def flatten(nested: Any) -> list[Any]:
     if isinstance(nested, list | tuple):
         return [leaf for each in nested for leaf in flatten(each)]
     return [] if nested is None else [nested]
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "dtype") and not np.isscalar(value)
 
 
 def _variable_names(document: Document) -> set[str]:

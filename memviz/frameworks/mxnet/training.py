@@ -32,7 +32,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|failed to allocate|bad_alloc|ALLOC_F
 
 def run(workload: Workload, trial: Trial) -> Generator[Observation | None, None, None]:
     """Yield None after each step, then what was observed."""
-    job = partial(_guarded, partial(_train, Source.of(workload), trial))
+    job = partial(guarded, partial(_train, Source.of(workload), trial))
     return worker.stream(job, environment=run_settings(trial.device), timeout=trial.timeout)
 
 
@@ -49,7 +49,7 @@ def context_of(device: Device) -> Any:
     return import_mxnet().gpu(0) if device.is_cuda else import_mxnet().cpu()
 
 
-def _guarded(job: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+def guarded(job: Callable[[], Iterator[Any]]) -> Iterator[Any]:
     try:
         yield from job()
     except (import_mxnet().MXNetError, MemoryError) as error:

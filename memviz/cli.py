@@ -1,0 +1,274 @@
+"""The `memviz` command."""
+
+import inspect
+import json
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import cached_property, wraps
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, cast
+
+import typer
+
+import memviz as mv
+from memviz import lab as notebooks
+from memviz import models, zoo
+from memviz.core.errors import MemvizError, UsageError
+from memviz.core.files import write_file
+from memviz.core.graph import Graph
+from memviz.core.plan import Plan
+from memviz.core.units import Shape, format_size, parse_shape
+from memviz.core.workload import Options, Workload
+from memviz.frameworks import dispatch
+from memviz.simulation.profile import Profile
+
+app = typer.Typer(
+    help="See where a neural network's training memory goes, and cut it.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _option(flag: str, metavar: str | None, explanation: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=explanation, show_default=False)
+
+
+Effort = Annotated[str, _option("--effort", "LEVEL", "quick, normal (the default) or thorough.")]
+Keep = Annotated[list[str] | None, _option("--keep", "PATTERN", "Layers never to recompute.")]
+
+
+@dataclass
+class Subject:
+    """The model that a command is about. Its fields are the arguments that all such commands take."""
+
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A zoo name, a symbol file or its prefix, a saved graph, or file.py:function."
+        ),
+    ]
+    shapes: Annotated[list[str] | None, _option("--shape", "NAME=D,D,...", "An input's shape.")] = (
+        None
+    )
+    batch: Annotated[int | None, _option("--batch", "N", "Another batch size.")] = None
+    batch_axis: Annotated[int | None, _option("--batch-axis", "N", "The axis of the batch.")] = None
+    dtype: Annotated[str | None, _option("--dtype", "TYPE", "float16, float32 or float64.")] = None
+    optimizer: Annotated[str | None, _option("--optimizer", "NAME", "sgd, momentum or adam.")] = (
+        None
+    )
+    master_weights: Annotated[bool, _option("--master-weights", None, "Keep float32 copies.")] = (
+        False
+    )
+    frozen: Annotated[list[str] | None, _option("--frozen", "PATTERN", "Weights not trained.")] = (
+        None
+    )
+    inference: Annotated[bool, _option("--inference", None, "The forward pass alone.")] = False
+    until: Annotated[str | None, _option("--until", "LAYER", "End the model at this layer.")] = None
+    modules: Annotated[list[str] | None, _option("--import", "MODULE", "Registers operators.")] = (
+        None
+    )
+    plan_file: Annotated[Path | None, _option("--plan", "FILE", "A saved plan.")] = None
+    as_json: Annotated[bool, _option("--json", None, "Print one JSON object.")] = False
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        return Plan.load(self.plan_file) if self.plan_file else None
+
+    @cached_property
+    def workload(self) -> Workload:
+        for module in self.modules or ():
+            models.import_registrations(module)
+        return models.open_workload(self.model, self._inputs(), self._options())
+
+    @cached_property
+    def graph(self) -> Graph:
+        if self.model in zoo.names():  # it may need no framework
+            return models.trace(self.model, self._inputs(), **self._options())
+        return models.trace(self.workload, **self._options())
+
+    def protect(self, out: Path | None) -> None:
+        if out and out.resolve() in (
+            Path(self.model).resolve(),
+            Path(f"{self.model}-symbol.json").resolve(),
+        ):
+            raise UsageError(f"--out would replace the model {out}. Choose another name.")
+
+    def _inputs(self) -> dict[str, Shape] | None:
+        parts = [given.rpartition("=") for given in self.shapes or ()]
+        return {
+            name.strip(): parse_shape(shape, name or "data") for name, _, shape in parts
+        } or None
+
+    def _options(self) -> Options:
+        given = {
+            **{
+                name: getattr(self, name)
+                for name in ("batch", "batch_axis", "dtype", "optimizer", "until")
+            },
+            "frozen": self.frozen or None,
+            "master_weights": self.master_weights or None,
+            "training": False if self.inference else None,
+        }
+        return cast(Options, {name: value for name, value in given.items() if value is not None})
+
+
+class Answer(NamedTuple):
+    text: str
+    figures: dict[str, Any]
+    status: int = 0
+
+
+def _model_command(function: Callable[..., Answer]) -> None:
+    """Register a command whose first parameter is spread into the arguments of `Subject`."""
+    shared = inspect.signature(Subject).parameters
+    own = list(inspect.signature(function).parameters.values())[1:]
+
+    @wraps(function)
+    def command(**arguments: Any) -> None:
+        subject = Subject(**{name: arguments.pop(name) for name in shared})
+        subject.protect(arguments.get("out"))
+        with redirect_stdout(sys.stderr):  # a user's model may print
+            answer = function(subject, **arguments)
+        print(json.dumps(answer.figures) if subject.as_json else answer.text)
+        raise typer.Exit(answer.status)
+
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+    vars(command)["__signature__"] = inspect.Signature(parameters)
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    app.command()(command)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def lab(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Option(help="Where the notebooks go.")] = Path(
+        "memviz-notebooks"
+    ),
+) -> None:
+    """Open the notebooks in JupyterLab, which gets any other options. Edited ones are left alone."""
+    first, *_ = notebooks.hand_out_notebooks(folder)
+    if note := dispatch.choose_device("auto")[1]:
+        print(f"Real runs will use the CPU. {note}", file=sys.stderr)
+    notebooks.open_lab(first, context.args)
+
+
+@_model_command
+def report(subject: Subject) -> Answer:
+    """Predict one step's memory."""
+    profile = mv.simulate(subject.graph, subject.plan)
+    stages = mv.layers(subject.graph, subject.plan, by="stage")
+    return Answer(
+        f"{_summary(profile)}\n\n{profile.breakdown()!r}\n\n{stages!r}", _figures(profile)
+    )
+
+
+@_model_command
+def plan(
+    subject: Subject,
+    budget: Annotated[str | None, _option("--budget", "SIZE", "The most peak memory.")] = None,
+    effort: Effort = "normal",
+    keep: Keep = None,
+    out: Annotated[Path | None, _option("--out", "FILE", "Save the plan.")] = None,
+    save_symbol: Annotated[
+        Path | None, _option("--save-symbol", "FILE", "Save the planned symbol.")
+    ] = None,
+    device: Annotated[str, _option("--device", "NAME", "Where that symbol will train.")] = "auto",
+) -> Answer:
+    """Find the least recomputation within a budget or, without one, the least memory."""
+    if save_symbol:
+        dispatch.require_model(subject.workload)
+    graph, start = subject.graph, [subject.plan] if subject.plan else []
+    found = mv.search_plan(graph, budget, effort, keep=keep or (), start=start)
+    if out:
+        found.save(out)
+    if save_symbol:
+        write_file(save_symbol, dispatch.planned_text(subject.workload, found, device).encode())
+    profile, bound = mv.simulate(graph, found), mv.lower_bound(graph)
+    lines = [
+        _summary(profile),
+        f"Without a plan the peak is {format_size(mv.simulate(graph, Plan()).peak_bytes)}. "
+        f"No plan can go below {format_size(bound)}; this one is {profile.peak_bytes / max(bound, 1) - 1:.0%} above.",
+        *(f"Saved {target}" for target in (out, save_symbol) if target),
+    ]
+    return Answer("\n".join(lines), _figures(profile))
+
+
+@_model_command
+def measure(
+    subject: Subject,
+    device: Annotated[
+        str, _option("--device", "NAME", "auto (the default), cpu, cuda or cuda:N.")
+    ] = "auto",
+    steps: Annotated[int, _option("--steps", "N", "Timed steps, after one to warm up.")] = 3,
+    out: Annotated[Path | None, _option("--out", "FILE", "Save the measurement.")] = None,
+) -> Answer:
+    """Train for real, with and without the plan, and compare with the prediction."""
+    result = mv.measure(subject.workload, plan=subject.plan, device=device, steps=steps)
+    if out:
+        result.save(out)
+    if result.status != "ok":
+        print(f"memviz: {result.status}: {result.planned.problem}", file=sys.stderr)
+    fields = ("predicted_bytes", "measured_bytes", "gradient_error", "device")
+    figures = {field: getattr(result, field) for field in fields}
+    return Answer(f"{result!r}\n\n{result.reconcile()!r}", figures, int(result.status != "ok"))
+
+
+@_model_command
+def fit(
+    subject: Subject,
+    capacity: Annotated[
+        str, _option("--capacity", "SIZE", "A size such as 16GiB, or a GPU's name.")
+    ],
+    total_batch: Annotated[
+        int | None, _option("--total-batch", "N", "Divide it over devices.")
+    ] = None,
+    allowance: Annotated[
+        str | None, _option("--allowance", "SIZE", "To set aside for CUDA.")
+    ] = None,
+    effort: Effort = "normal",
+    keep: Keep = None,
+    out: Annotated[Path | None, _option("--out", "FILE", "Save the plan.")] = None,
+) -> Answer:
+    """Find the largest batch that fits, without recomputation and with it."""
+    found = mv.fit(
+        subject.graph,
+        capacity,
+        plan=subject.plan,
+        total_batch=total_batch,
+        allowance=allowance,
+        effort=effort,
+        keep=keep or (),
+    )
+    if out:
+        found.plan.save(out)
+    fields = ["batch", "planned_batch", *(["devices", "planned_devices"] if total_batch else [])]
+    figures = _figures(found.profile) | {field: getattr(found, field) for field in fields}
+    towers = f"\n\n{found.towers()!r}" if total_batch and not found.graph.fixed_batch else ""
+    return Answer(f"{found!r}{towers}", figures)
+
+
+def _summary(profile: Profile) -> str:
+    graph = profile.graph
+    return (
+        f"{graph.name}, batch {graph.batch}, {graph.dtype}, {graph.parameters:,} parameters\n"
+        f"Predicted peak {format_size(profile.peak_bytes)} ({format_size(profile.live_bytes)} live), "
+        f"{format_size(profile.total_bytes)} in total; {profile.recompute:.0%} of the forward pass runs again."
+    )
+
+
+def _figures(profile: Profile) -> dict[str, Any]:
+    return profile.figures() | {"parameters": profile.graph.parameters}
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"memviz: {message}\n"
+    try:
+        app()
+    except MemvizError as error:
+        print(f"memviz: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,127 @@
+"""The executors behind a planned block, on one device."""
+
+import ctypes
+import gc
+import os
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from memviz.frameworks.mxnet.document import Document
+from memviz.frameworks.mxnet.library import import_mxnet
+from memviz.frameworks.mxnet.source import input_name
+
+
+@dataclass
+class Bound:
+    executor: Any
+    inputs: list[Any]
+    gradients: list[Any]
+    """For each input and weight, or None."""
+    signature: object
+    lease: "weakref.ref[Lease] | None" = None
+
+    @property
+    def is_free(self) -> bool:
+        return self.lease is None or self.lease() is None
+
+
+@dataclass(eq=False)
+class Lease:
+    """The sole use of an executor, for as long as this object lives."""
+
+    executor: Any
+    gradients: list[Any]
+
+
+class Executors:
+    """An executor holds one forward pass, so there is one for each call that awaits its backward."""
+
+    def __init__(self, document: Document, input_count: int, context: Any) -> None:
+        self._mx, self._context = import_mxnet(), context
+        os.environ.setdefault("MXNET_SUBGRAPH_VERBOSE", "0")
+        # The arrays decide shapes and dtypes: the block may be cast after its symbol is made.
+        open_ended = {"__dtype__": None, "__shape__": None}
+        self.symbol = self._mx.sym.load_json(
+            document.with_nodes(n.with_attrs(open_ended) for n in document.nodes).text()
+        )
+        arguments = dict.fromkeys(self.symbol.list_arguments())
+        self.used_inputs = [index for index in range(input_count) if input_name(index) in arguments]
+        self._inputs = [input_name(index) for index in self.used_inputs]
+        self.weights = [name for name in arguments if name not in self._inputs]
+        self.statistics = self.symbol.list_auxiliary_states()
+        self.turn = self._mx.nd.zeros(1, context)
+        """Every forward and backward pass writes this, so they run in the order they were called."""
+        self._bound: list[Bound] = []
+        self._weight_gradients: dict[str, Any] = {}
+        self._inferred: dict[str, tuple[object, Any]] = {}
+
+    def infer(self, what: str, known: Iterable[Any]) -> Any:
+        """The shapes or types of the outputs and statistics, from those of the arguments."""
+        given = dict(zip(self._inputs + self.weights, known, strict=True))
+        if self._inferred.get(what, (None,))[0] != given:
+            self._inferred[what] = given, getattr(self.symbol, f"infer_{what}")(**given)[1:]
+        return self._inferred[what][1]
+
+    def forward(self, arguments: list[Any], statistics: list[Any], trained: list[bool]) -> Lease:
+        inputs, weights = arguments[: len(self._inputs)], arguments[len(self._inputs) :]
+        signature = (
+            [(each.shape, each.dtype) for each in arguments],
+            trained,
+            [*map(self._address, weights + statistics)],
+        )
+        if not any(each.is_free for each in self._bound):
+            gc.collect()  # a call whose result was dropped still holds its lease, in a cycle
+        bound = next(
+            (each for each in self._bound if each.is_free and each.signature == signature), None
+        )
+        if bound is None:
+            # Free first, then bind: memory follows the present shape, not all that went before.
+            self._bound = [each for each in self._bound if not each.is_free]
+            self._context.empty_cache()
+            self._bound.append(bound := self._bind(inputs, weights, statistics, trained, signature))
+        for source, target in zip(inputs, bound.inputs, strict=True):
+            source.copyto(target)
+        bound.executor.forward(is_train=True)
+        lease = Lease(bound.executor, bound.gradients)
+        bound.lease = weakref.ref(lease)
+        return lease
+
+    def _bind(
+        self,
+        inputs: list[Any],
+        weights: list[Any],
+        statistics: list[Any],
+        trained: list[bool],
+        signature: object,
+    ) -> Bound:
+        own_inputs = [self._like(each) for each in inputs]
+        arrays = dict(zip(self._inputs + self.weights, own_inputs + weights, strict=True))
+        gradients = {
+            name: self._gradient(name, array)
+            for (name, array), wanted in zip(arrays.items(), trained, strict=True)
+            if wanted
+        }
+        requests = {name: "write" if name in gradients else "null" for name in arrays}
+        executor = self.symbol.bind(self._context, arrays, gradients, requests, statistics)
+        return Bound(executor, own_inputs, [gradients.get(name) for name in arrays], signature)
+
+    def _gradient(self, name: str, array: Any) -> Any:
+        """Backward passes take turns, so all executors can share the weights' gradients."""
+        if name in self._inputs:
+            return self._like(array)
+        held = self._weight_gradients.get(name)
+        if held is None or held.dtype != array.dtype:
+            self._weight_gradients[name] = self._like(array)
+        return self._weight_gradients[name]
+
+    def _like(self, array: Any) -> Any:
+        return self._mx.nd.empty(array.shape, self._context, array.dtype)
+
+    def _address(self, array: Any) -> int | None:
+        pointer = ctypes.c_void_p()
+        self._mx.base.check_call(
+            self._mx.base._LIB.MXNDArrayGetData(array.handle, ctypes.byref(pointer))
+        )
+        return pointer.value

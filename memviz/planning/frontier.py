@@ -1,0 +1,70 @@
+"""Memory against recomputation: the whole curve, and the classic strategies beside it."""
+
+from collections.abc import Iterable
+
+from memviz.core.graph import Graph
+from memviz.core.patterns import Patterns
+from memviz.core.plan import Plan
+from memviz.core.table import Table
+from memviz.planning.bound import lower_bound
+from memviz.planning.classics import CLASSIC_PLANS
+from memviz.planning.search import STRATEGY, Search, search_plan
+from memviz.simulation.profile import Profile, simulate
+
+_BUDGETS = 10
+
+ALLOCATOR_STRATEGIES = {
+    "no optimization": "none",
+    "never freeing": "never-free",
+    "in-place only": "in-place",
+    "sharing": None,
+}
+"""Strategies that recompute nothing, with their allocators. None is the framework's own."""
+
+
+def frontier(
+    graph: Graph,
+    effort: str = "normal",
+    *,
+    keep: Patterns = (),
+    seed: int = 0,
+    progress: bool = True,
+) -> Table:
+    """The plans found that none beats on both counts: memory falls as recomputation grows.
+
+    `gap` is how far a plan's peak lies above `lower_bound_bytes`, which no plan can pass. On a
+    calibrated graph the curve is of time, and `slowdown` rises along it.
+    """
+    search, plain = Search(graph, effort, keep, (), seed), simulate(graph, Plan()).peak_bytes
+    with search.running(progress):
+        search.find_least()
+        least = search.best(0).peak
+        for rung in range(1, _BUDGETS + 1):
+            share = rung / (_BUDGETS + 1)  # squared, since the curve bends most near the least
+            search.anneal(least + int((plain - least) * share * share), 0.5 if effort == "quick" else 0.15)
+    table = profile_table(simulate(graph, search.plan_of(found)) for found in search.unbeaten())
+    table.insert(len(table.columns) - 1, "lower_bound_bytes", lower_bound(graph))
+    table.insert(
+        len(table.columns) - 1, "gap", table["peak_bytes"] / max(lower_bound(graph), 1) - 1
+    )
+    return table
+
+
+def compare(graph: Graph, effort: str = "normal", *, progress: bool = True) -> Table:
+    """The classic strategies and ours, all scored by the one simulation."""
+    profiles = classic_profiles(graph)
+    profiles[STRATEGY] = simulate(graph, search_plan(graph, effort=effort, progress=progress))
+    table = profile_table(profiles.values())
+    table.insert(1, "saving", 1 - table["peak_bytes"] / max(profiles["sharing"].peak_bytes, 1))
+    return Table(table.set_axis(list(profiles)).rename_axis("strategy"))
+
+
+def classic_profiles(graph: Graph) -> dict[str, Profile]:
+    return {
+        name: simulate(graph, Plan(), allocator=allocator)
+        for name, allocator in ALLOCATOR_STRATEGIES.items()
+    } | {name: simulate(graph, classic(graph)) for name, classic in CLASSIC_PLANS.items()}
+
+
+def profile_table(profiles: Iterable[Profile]) -> Table:
+    return Table([profile.figures() | {"plan": profile.plan} for profile in profiles])

@@ -1,0 +1,116 @@
+"""Memory as one thing varies. Every sweep is a DataFrame of predictions that `mv.plot.sweep` draws."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Unpack
+
+import numpy as np
+
+from memviz.core.errors import UsageError, require_choice
+from memviz.core.graph import Graph
+from memviz.core.plan import Plan
+from memviz.core.stages import stages as stages_of
+from memviz.core.table import Table
+from memviz.core.units import Size, parse_size
+from memviz.core.workload import Options
+from memviz.models import open_case, open_workload, trace, trace_each
+from memviz.planning.classics import best_threshold, greedy_segments
+from memviz.planning.frontier import classic_profiles
+from memviz.planning.placement import stage_plan, stops
+from memviz.planning.search import STRATEGY, search_plan
+from memviz.simulation.profile import simulate
+
+Image = int | tuple[int, int]
+
+
+def batch(model: Any, batches: Iterable[int], plan: Plan | None = None, **options: Any) -> Table:
+    """One trace, or none for a graph, then milliseconds for each batch size."""
+    graph = trace(model, **options)
+    return Table(
+        [{"batch": size} | simulate(graph.at(batch=size), plan).figures() for size in batches]
+    )
+
+
+def resolution(
+    model: Any,
+    sizes: Iterable[Image],
+    plan: Plan | None = None,
+    *,
+    inputs: Any = None,
+    batches: Iterable[int] | None = None,
+    **options: Unpack[Options],
+) -> Table:
+    """Each image size is traced anew. With `batches`, a row for every batch at every size."""
+    workload = open_workload(model, inputs, options)
+    shapes = workload.inputs if isinstance(workload.inputs, Mapping) else {}
+    images = [
+        shape[-2:]
+        for shape in shapes.values()
+        if isinstance(shape, tuple | list) and len(shape) > 3
+    ]
+    if not images:
+        raise UsageError('A resolution sweep needs the model and inputs={"data": (N, C, H, W)}.')
+
+    def resized(size: Image) -> dict[str, Any]:
+        sides = size if isinstance(size, tuple) else (size, size)
+        return {
+            n: (*s[:-2], *sides) if tuple(s[-2:]) == tuple(images[0]) else s
+            for n, s in shapes.items()
+        }
+
+    sizes, batches = list(sizes), None if batches is None else list(batches)
+    graphs = trace_each([replace(workload, inputs=resized(size)) for size in sizes])
+    return Table(
+        [
+            {"resolution": size}
+            | ({"batch": each} if batches else {})
+            | simulate(graph.at(batch=each), plan).figures()
+            for size, graph in zip(sizes, graphs, strict=True)
+            for each in batches or [graph.batch]
+        ]
+    )
+
+
+def depth(build: Callable[[Any], Any], depths: Iterable[Any], effort: str = "quick") -> Table:
+    """Every strategy at every depth. `build` gives a (model, inputs) pair, a workload or a graph."""
+    depths = list(depths)
+    workloads = [open_case(build(each), {}) for each in depths]
+    rows = []
+    for each, graph in zip(depths, trace_each(workloads), strict=True):
+        profiles = classic_profiles(graph)
+        profiles[STRATEGY] = simulate(graph, search_plan(graph, effort=effort))
+        rows += [{"depth": each, "strategy": name} | p.figures() for name, p in profiles.items()]
+    return Table(rows)
+
+
+def stages(graph: Graph, *names: str, others: Mapping[str, int] | None = None) -> Table:
+    """Every stop of one or two stages' sliders, with the other stages at `others` segments."""
+    by_name = {stage.name: stage for stage in stages_of(graph)}
+    if len(set(names)) not in (1, 2) or len(set(names)) != len(names):
+        raise UsageError(f"Name one or two of the stages {', '.join(by_name)}.")
+    for name in names:
+        require_choice("stage", name, by_name)
+    rows = []
+    for counts in itertools.product(*(sorted(stops(by_name[name])) for name in names)):
+        segments = dict(zip(names, counts, strict=True))
+        figures = simulate(graph, stage_plan(graph, {**(others or {}), **segments})).figures()
+        rows.append({f"{name} segments": count for name, count in segments.items()} | figures)
+    return Table(rows)
+
+
+def threshold(graph: Graph, thresholds: Iterable[Size] | None = None) -> Table:
+    """The sublinear plan's threshold: too low keeps too much, too high recomputes too much at once."""
+    rows = []
+    for each in usual_thresholds(graph) if thresholds is None else thresholds:
+        nbytes = parse_size(each, least=0)
+        figures = simulate(graph, greedy_segments(graph, nbytes).plan).figures()
+        rows.append({"threshold_bytes": nbytes} | figures)
+    return Table(rows)
+
+
+def usual_thresholds(graph: Graph, count: int = 48) -> list[int]:
+    """From well under the best threshold up to the whole forward pass, the best among them."""
+    best, everything = best_threshold(graph), max(simulate(graph, Plan()).peak_bytes, 16)
+    spread = np.geomspace(max((best or everything // 8) // 16, 1), 1.5 * everything, count)
+    return sorted({best or int(spread[0]), *map(int, spread)})

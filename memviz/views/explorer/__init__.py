@@ -1,0 +1,1 @@
+"""The explorer: `exploration` holds the logic, the rest only shows it."""

@@ -1,0 +1,294 @@
+// The timeline as a widget: hovering, zooming, searching and the keyboard. It follows paint.js.
+
+const HEIGHT = 340;
+const FEWEST_STEPS = 8;
+const [KEPT, GRADIENT] = [0, 2];
+const KEYS = "Arrows pan and choose a tensor, Enter keeps or drops it, + and - zoom, 0 shows all.";
+
+function unpack(value) {
+  if (!value?.dtype) return value;
+  const { buffer, byteOffset, byteLength } = value.data;
+  const Column = { i4: Int32Array, f8: Float64Array }[value.dtype];
+  return new Column(buffer.slice(byteOffset, byteOffset + byteLength));
+}
+
+function unpackAll(record) {
+  return Object.fromEntries(Object.entries(record).map(([key, value]) => [key, unpack(value)]));
+}
+
+function add(parent, tag, className, properties = {}) {
+  return parent.appendChild(Object.assign(document.createElement(tag), { className }, properties));
+}
+
+function readTheme(element) {
+  const style = getComputedStyle(element);
+  const names = ["ink", "muted", "faint", "rule", "ghost", "paper", "pinned", "good", "bad", "kept"];
+  const colours = names.map((name) => [name, style.getPropertyValue(`--mv-${name}`).trim()]);
+  return { ...Object.fromEntries(colours), font: style.fontFamily };
+}
+
+class Timeline {
+  constructor(model, element) {
+    Object.assign(this, { model, element, names: unpackAll(model.get("names")) });
+    // Shares of the whole, so that the window stays put when a plan changes the number of steps.
+    this.whole = { from: 0, to: 1, bottom: 0, top: 1 };
+    this.zoom = this.whole;
+    this.selected = -1;
+    this.fitted = false;
+    this.build();
+    this.listen();
+    this.receive();
+  }
+
+  build() {
+    this.element.classList.add("memviz-timeline");
+    const bar = add(this.element, "div", "memviz-bar");
+    const button = (textContent, title, onclick) =>
+      add(bar, "button", "memviz-tool", { textContent, title, onclick });
+    const choose = (view) => () => {
+      this.model.set("view", view);
+      this.model.save_changes();
+    };
+    this.buttons = {
+      stack: button("Lifetimes", "Every tensor, stacked up to the memory curve", choose("stack")),
+      pool: button("Pool", "The allocator's blocks over time; grey is idle", choose("pool")),
+      fitted: button("Fit to plan", "Scale to this plan alone", () => {
+        this.fitted = !this.fitted;
+        this.draw();
+      }),
+    };
+    this.search = add(bar, "input", "memviz-search", { type: "search", placeholder: "Find a layer" });
+    this.search.ariaLabel = "Find a layer";
+    this.found = add(bar, "span", "memviz-found");
+    this.legend = add(bar, "span", "memviz-legend");
+    const stage = add(this.element, "div", "memviz-stage");
+    this.canvas = add(stage, "canvas", "", { tabIndex: 0, role: "application" });
+    this.canvas.style.height = `${HEIGHT}px`;
+    this.tip = add(stage, "div", "memviz-tip", { hidden: true, role: "status" });
+    const hint = "Hover for details, click to keep or drop. Ctrl+scroll zooms (with Shift, memory)";
+    add(this.element, "div", "memviz-hint", { textContent: `${hint}, drag pans, Esc resets.` });
+    // Keeps JupyterLab's own shortcuts away from these keys.
+    this.element.dataset.lmSuppressShortcuts = "true";
+  }
+
+  listen() {
+    const { canvas } = this;
+    canvas.onpointerdown = (event) => {
+      this.grip = { x: event.offsetX, y: event.offsetY, zoom: this.zoom, moved: false };
+      canvas.setPointerCapture(event.pointerId);
+    };
+    canvas.onpointermove = (event) => (this.grip ? this.drag(event) : this.hover(event));
+    canvas.onpointerup = (event) => {
+      if (event.button === 0 && this.grip && !this.grip.moved) this.toggle(this.entryAt(event));
+      this.grip = null;
+    };
+    canvas.onpointerleave = canvas.onblur = () => this.select(-1);
+    canvas.onkeydown = (event) => this.press(event);
+    canvas.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
+    this.search.oninput = () => {
+      this.match();
+      this.draw();
+    };
+    this.search.onkeydown = (event) => event.key === "Enter" && this.nextMatch();
+  }
+
+  receive() {
+    this.frame = unpackAll(this.model.get("frame"));
+    this.select(-1);
+    this.match();
+    this.draw();
+  }
+
+  draw() {
+    this.pending ??= requestAnimationFrame(() => {
+      this.pending = null;
+      if (this.canvas.clientWidth) this.paintNow();
+    });
+  }
+
+  paintNow() {
+    const { frame, zoom } = this;
+    const [view, theme] = [this.model.get("view"), readTheme(this.element)];
+    const own = view === "pool" ? frame.blocksBytes : frame.peak;
+    const beside = [frame.plainPeak, frame.pinned?.reduce((a, b) => Math.max(a, b)) ?? 0];
+    const highest = Math.max(own, ...(this.fitted || view === "pool" ? [] : beside));
+    const ceiling = 1.1 * Math.max(highest, frame.room < 1.6 * highest ? frame.room : 0, 1);
+    const colours = this.names.uses.map((use, at) => (at === KEPT && theme.kept) || use.colour);
+    this.painted = paint(this.canvas, {
+      ...{ frame, view, theme, colours, selected: this.selected, matches: this.matches },
+      ...{ width: this.canvas.clientWidth, height: HEIGHT, ratio: Math.min(devicePixelRatio, 2) },
+      ...{ bottom: zoom.bottom * ceiling, top: zoom.top * ceiling },
+      window: { from: zoom.from * frame.steps, to: zoom.to * frame.steps },
+    });
+    this.showLegend(colours, view, theme);
+    for (const [name, button] of Object.entries(this.buttons)) {
+      button.ariaPressed = String(name === "fitted" ? this.fitted : name === view);
+    }
+    this.canvas.ariaLabel = `Memory over the step, peak ${formatSize(frame.peak)}. ${KEYS}`;
+    Object.assign(this.canvas.dataset, { peak: frame.peak, window: `${zoom.from} ${zoom.to}` });
+  }
+
+  showLegend(colours, view, theme) {
+    const keys = this.names.uses.map((use, at) => [use.label, colours[at]]);
+    keys.push([view === "pool" ? "idle" : "no plan", theme.ghost]);
+    if (this.frame.pinned) keys.push(["pinned", theme.pinned]);
+    this.legend.replaceChildren();
+    for (const [textContent, colour] of keys) {
+      add(this.legend, "span", "", { textContent }).style.setProperty("--swatch", colour);
+    }
+  }
+
+  entryAt({ offsetX, offsetY }) {
+    if (!this.painted) return -1;
+    const { owners, columns, rows, area } = this.painted;
+    const x = Math.floor(((offsetX - area.left) / area.width) * columns);
+    const y = Math.floor(((offsetY - area.top) / area.height) * rows);
+    return x < 0 || x >= columns ? -1 : (owners[y * columns + x] ?? -1);
+  }
+
+  hover(event) {
+    this.select(this.entryAt(event), event.offsetX, event.offsetY);
+  }
+
+  select(entry, x = this.canvas.clientWidth / 2, y = MARGIN.top) {
+    this.tip.hidden = entry < 0;
+    if (entry !== this.selected) {
+      this.selected = entry;
+      this.draw();
+    }
+    if (entry < 0) return;
+    this.tip.replaceChildren();
+    this.describe(entry).forEach((textContent) => add(this.tip, "div", "", { textContent }));
+    const [width, height] = [this.tip.offsetWidth, this.tip.offsetHeight];
+    const left = x + 14 + width > this.canvas.clientWidth ? x - 14 - width : x + 14;
+    this.tip.style.translate = `${Math.max(left, 0)}px ${Math.max(y - height - 8, 0)}px`;
+  }
+
+  describe(entry) {
+    const { frame, names } = this;
+    const [tensor, use, reader] = [frame.tensors[entry], frame.uses[entry], frame.readers[entry]];
+    const count = names.operators.length;
+    const needer = reader >= count ? `recomputing ${names.operators[reader - count]}` : names.operators[reader];
+    const unread = frame.ends[entry] === frame.steps ? "an output of the model" : "nothing reads it";
+    return [
+      names.tensors[tensor],
+      `${frame.types[names.types[tensor]]}, ${formatSize(frame.bytes[entry])}`,
+      `steps ${frame.starts[entry]} to ${frame.ends[entry] - 1}`,
+      `${names.uses[use].label}: ${reader < 0 ? unread : `needed until ${needer}`}`,
+      use === GRADIENT ? "" : `Click to ${use === KEPT ? "drop and recompute" : "keep"} it`,
+    ];
+  }
+
+  toggle(entry) {
+    const use = this.frame.uses[entry];
+    if (entry < 0 || use === GRADIENT) return;
+    this.model.send({ kind: "toggle", tensor: this.frame.tensors[entry], keep: use !== KEPT });
+  }
+
+  match() {
+    const query = this.search.value.trim().toLowerCase();
+    const hits = (tensor) => this.names.tensors[tensor].toLowerCase().includes(query);
+    this.matches = query ? Uint8Array.from(this.frame.tensors, hits) : null;
+    this.found.textContent = query ? `${this.matches.reduce((a, b) => a + b, 0)} found` : "";
+  }
+
+  nextMatch() {
+    const after = this.matches?.indexOf(1, this.selected + 1) ?? -1;
+    const entry = after >= 0 ? after : (this.matches?.indexOf(1) ?? -1);
+    if (entry < 0) return;
+    const { starts, ends, steps } = this.frame;
+    const margin = Math.max((ends[entry] - starts[entry]) / 4, 20);
+    const [from, to] = [(starts[entry] - margin) / steps, (ends[entry] + margin) / steps];
+    this.setZoom({ ...this.whole, from, to });
+    this.select(entry);
+  }
+
+  setZoom({ from, to, bottom, top }) {
+    const clamp = (low, high, least) => {
+      const span = Math.min(Math.max(high - low, least), 1);
+      const start = Math.min(Math.max((low + high - span) / 2, 0), 1 - span);
+      return [start, start + span];
+    };
+    [from, to] = clamp(from, to, FEWEST_STEPS / this.frame.steps);
+    [bottom, top] = clamp(bottom, top, 1e-4);
+    this.zoom = { from, to, bottom, top };
+    this.draw();
+  }
+
+  scale(low, high, about, factor) {
+    const pivot = this.zoom[low] + about * (this.zoom[high] - this.zoom[low]);
+    const moved = (edge) => pivot + (this.zoom[edge] - pivot) * factor;
+    this.setZoom({ ...this.zoom, [low]: moved(low), [high]: moved(high) });
+  }
+
+  pan({ from, to, bottom, top }, right, up) {
+    const [dx, dy] = [right * (to - from), up * (top - bottom)];
+    this.setZoom({ from: from + dx, to: to + dx, bottom: bottom + dy, top: top + dy });
+  }
+
+  wheel(event) {
+    // A bare wheel belongs to the notebook, which must still scroll past the timeline.
+    if (!(event.ctrlKey || event.metaKey) || !this.painted) return;
+    event.preventDefault();
+    const { area } = this.painted;
+    const factor = Math.exp((event.deltaY || event.deltaX) / 400);
+    if (event.shiftKey) this.scale("bottom", "top", 1 - (event.offsetY - area.top) / area.height, factor);
+    else this.scale("from", "to", (event.offsetX - area.left) / area.width, factor);
+  }
+
+  drag({ offsetX, offsetY }) {
+    const [dx, dy] = [offsetX - this.grip.x, offsetY - this.grip.y];
+    this.grip.moved ||= Math.hypot(dx, dy) > 3;
+    if (!this.grip.moved) return;
+    this.select(-1);
+    this.pan(this.grip.zoom, -dx / this.painted.area.width, dy / this.painted.area.height);
+  }
+
+  /** The next tensor up or down the middle column. */
+  climb(direction) {
+    const { owners, columns, rows } = this.painted;
+    const column = Array.from({ length: rows }, (_, y) => owners[(rows - 1 - y) * columns + (columns >> 1)]);
+    const visible = [...new Set(column)].filter((entry) => entry >= 0);
+    const next = Math.min(Math.max(visible.indexOf(this.selected) + direction, 0), visible.length - 1);
+    this.select(visible[next] ?? -1);
+  }
+
+  press(event) {
+    const showAll = () => this.setZoom(this.whole);
+    const zoomIn = () => this.scale("from", "to", 0.5, 0.5);
+    const action = {
+      ArrowLeft: () => this.pan(this.zoom, -0.2, 0),
+      ArrowRight: () => this.pan(this.zoom, 0.2, 0),
+      ArrowUp: () => this.climb(1),
+      ArrowDown: () => this.climb(-1),
+      Enter: () => this.toggle(this.selected),
+      "+": zoomIn,
+      "=": zoomIn,
+      "-": () => this.scale("from", "to", 0.5, 2),
+      0: showAll,
+      Escape: showAll,
+    }[event.key];
+    if (!action || event.ctrlKey || event.metaKey || (event.shiftKey && event.key === "Enter")) return;
+    event.preventDefault();
+    event.stopPropagation();
+    action();
+  }
+}
+
+function render({ model, el }) {
+  const timeline = new Timeline(model, el);
+  const [receive, draw] = [() => timeline.receive(), () => timeline.draw()];
+  model.on("change:frame", receive);
+  model.on("change:view", draw);
+  const watchers = [new ResizeObserver(draw), new MutationObserver(draw)];
+  watchers[0].observe(el);
+  watchers[1].observe(document.body, { attributeFilter: ["data-jp-theme-light"] });
+  model.send({ kind: "shown" });
+  return () => {
+    watchers.forEach((watcher) => watcher.disconnect());
+    model.off("change:frame", receive);
+    model.off("change:view", draw);
+  };
+}
+
+export default { render };

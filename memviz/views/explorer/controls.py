@@ -1,0 +1,143 @@
+"""The controls. Each shows the exploration's state, and asks for changes to it."""
+
+from collections.abc import Callable
+from functools import partial
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+
+from memviz.core.stages import Stage
+from memviz.core.units import PRECISIONS, format_size
+from memviz.planning.placement import KEEP_EVERYTHING, stops
+from memviz.sizing.gpus import gpus
+from memviz.views.explorer.exploration import CUSTOM, SLIDERS, STRATEGIES, SUBLINEAR, Exploration
+
+Change = Callable[[Callable[[], object]], None]
+"""Runs an edit of the exploration, then shows the result or the error."""
+
+
+def box(children: list[Any], css: str, kind: Any = widgets.HBox) -> Any:
+    container = kind(children)
+    container.add_class(css)
+    return container
+
+
+class SliderRow:
+    """A slider with a caption. It is dimmed, one stop past its end, where no stop is the plan."""
+
+    def __init__(self, name: str) -> None:
+        self.slider = widgets.IntSlider(description=name, readout=False, max=0, tooltip=name)
+        self._caption = widgets.HTML()
+        self.widget = box([self.slider, self._caption], "memviz-row")
+
+    def show(self, position: int | None, count: int, caption: str) -> None:
+        with self.slider.hold_sync():
+            self.slider.max = max(count - (position is not None), 0)
+            self.slider.value = count if position is None else position
+        self._caption.value = escape(caption)
+        (self.widget.add_class if position is None else self.widget.remove_class)("memviz-off")
+
+
+class Controls:
+    def __init__(self, exploration: Exploration, change: Change) -> None:
+        self._exploration, self._change, self._showing = exploration, change, False
+        graph = exploration.graph
+        self.stages = {stage.name: SliderRow(stage.name) for stage in exploration.stages}
+        self.budget, self.threshold = SliderRow("budget"), SliderRow("threshold")
+        self.strategy = widgets.Dropdown(description="strategy", layout={"width": "230px"})
+        self.batch = widgets.IntText(description="batch", layout={"width": "170px"})
+        self.batch.disabled, self.batch.tooltip = bool(graph.fixed_batch), graph.fixed_batch or None
+        self.dtype = widgets.Dropdown(
+            options=PRECISIONS, description="dtype", layout={"width": "170px"}
+        )
+        self.capacity = widgets.Dropdown(description="GPU", layout={"width": "230px"})
+        self._cards = [("none", None), *((name, name) for name in gpus().index)]
+        if exploration.state.capacity not in dict(self._cards).values():
+            self._cards.append((str(exploration.state.capacity), exploration.state.capacity))
+        self.capacity.options = self._cards
+
+        for stage in exploration.stages:
+            self._on(self.stages[stage.name].slider, partial(self._move_stage, stage))
+        self._on(self.budget.slider, self._move_budget)
+        self._on(self.threshold.slider, exploration.set_threshold)
+        self._on(self.strategy, exploration.set_strategy)
+        self._on(self.batch, exploration.set_batch)
+        self._on(self.dtype, exploration.set_dtype)
+        self._on(self.capacity, exploration.set_capacity)
+
+        sliders = [row.widget for row in self.stages.values()]
+        others = [
+            self.budget.widget,
+            box([self.strategy, self.batch], "memviz-wrap"),
+            box([self.capacity, self.dtype], "memviz-wrap"),
+            self.threshold.widget,
+        ]
+        columns = [box(column, "memviz-controls", widgets.VBox) for column in (sliders, others)]
+        self.widget = box(columns, "memviz-columns")
+
+    def show(self) -> None:
+        self._showing = True
+        try:
+            self._show_sliders()
+            self._show_choices()
+        finally:
+            self._showing = False
+
+    def _show_sliders(self) -> None:
+        exploration, state = self._exploration, self._exploration.state
+        for stage in exploration.stages:
+            segments, options = state.segments[stage.name], stops(stage)
+            position = None if segments is None else options.index(segments)
+            self.stages[stage.name].show(position, len(options), _caption(stage, segments))
+
+        self.budget.slider.disabled = not exploration.has_frontier
+        if not exploration.has_frontier:
+            self.budget.show(None, 0, "searching…")
+        elif state.point is None and state.plan.recomputed:
+            self.budget.show(None, len(exploration.frontier) + 1, "off the frontier")
+        elif state.point is None:
+            self.budget.show(0, len(exploration.frontier) + 1, "no limit")
+        else:
+            caption = format_size(exploration.profile.peak_bytes)
+            self.budget.show(state.point + 1, len(exploration.frontier) + 1, caption)
+
+        self.threshold.widget.layout.display = None if state.strategy == SUBLINEAR else "none"
+        if state.strategy == SUBLINEAR:
+            caption = format_size(exploration.thresholds[state.threshold])
+            if state.batch != exploration.graph.batch:
+                caption += f" at batch {exploration.graph.batch}"
+            self.threshold.show(state.threshold, len(exploration.thresholds), caption)
+
+    def _show_choices(self) -> None:
+        state = self._exploration.state
+        options = (*STRATEGIES, CUSTOM) if state.strategy == CUSTOM else STRATEGIES
+        if self.strategy.options != options:
+            self.strategy.options = options
+        self.strategy.value, self.capacity.value = state.strategy, state.capacity
+        self.batch.value, self.dtype.value = state.batch, state.dtype
+
+    def _move_stage(self, stage: Stage, position: int) -> None:
+        if position < len(options := stops(stage)):
+            self._exploration.set_segments(stage.name, options[position])
+
+    def _move_budget(self, position: int) -> None:
+        if position == 0:
+            self._exploration.set_strategy(SLIDERS)
+        elif position <= len(self._exploration.frontier):
+            self._exploration.set_point(position - 1)
+
+    def _on(self, control: Any, edit: Callable[[Any], object]) -> None:
+        def changed(event: dict[str, Any]) -> None:
+            if not self._showing:
+                self._change(partial(edit, event["new"]))
+
+        control.observe(changed, "value")
+
+
+def _caption(stage: Stage, segments: int | None) -> str:
+    if segments is None:
+        return CUSTOM
+    if segments == KEEP_EVERYTHING:
+        return "keep everything"
+    return "one segment" if segments == 1 else f"{segments} segments, {stage.blocks} blocks"

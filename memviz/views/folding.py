@@ -1,0 +1,174 @@
+"""The forward pass folded into a few boxes and arrows, for the diagram and for DOT."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from memviz.core.cuts import flow
+from memviz.core.errors import require_choice
+from memviz.core.graph import Graph
+from memviz.core.patterns import Patterns
+from memviz.core.plan import Plan
+from memviz.core.stages import stages
+from memviz.core.topology import Mask
+from memviz.core.units import format_size
+from memviz.simulation.lifetimes import Use
+from memviz.simulation.profile import simulate
+from memviz.views.palette import FATE_COLOURS
+
+_MOST_READABLE = 40
+_THICKEST = 4.0
+
+Groups = list[tuple[str, list[int]]]
+"""A label and its forward operators."""
+
+
+class Box(NamedTuple):
+    label: str
+    layers: int
+    kept_bytes: int
+    recomputed: float
+    """The share of its layers that run again."""
+
+    @property
+    def fate(self) -> str:
+        return "kept" if self.recomputed == 0 else "recomputed" if self.recomputed == 1 else "mixed"
+
+    @property
+    def caption(self) -> str:
+        return f"keeps {format_size(self.kept_bytes)}"
+
+
+class Folded(NamedTuple):
+    boxes: list[Box]
+    arrows: dict[tuple[int, int], int]
+    """The bytes that pass from one box to another."""
+
+    def thickness(self, arrow: tuple[int, int]) -> float:
+        """In points."""
+        return 0.4 + _THICKEST * self.arrows[arrow] / max(self.arrows.values())
+
+
+def fold(graph: Graph, plan: Plan | None, level: str, within: Patterns) -> Folded:
+    require_choice("level", level, ("auto", *_LEVELS))
+    profile = simulate(graph, plan)
+    chosen = np.flatnonzero(
+        graph.select(within) if within else np.ones_like(profile.rerun)
+    ).tolist()
+    order = ("layer", "scope", "block", "stage") if within else ("layer", "block", "stage")
+    for name in order if level == "auto" else [level]:
+        groups = _LEVELS[name](graph, chosen, profile.rerun)
+        if len(groups) <= _MOST_READABLE:
+            break
+
+    lives, producers = profile.lifetimes, graph.topology.producers
+    kept = np.zeros(graph.topology.forward_count, dtype=np.int64)
+    np.add.at(kept, lives.starts[lives.uses == Use.KEPT], lives.nbytes[lives.uses == Use.KEPT])
+    boxes = [
+        Box(label, len(own), int(kept[own].sum()), profile.rerun[own].mean())
+        for label, own in groups
+    ]
+    box_of = {position: box for box, (_, own) in enumerate(groups) for position in own}
+    passing: dict[tuple[int, int], set[int]] = defaultdict(set)
+    for position, box in box_of.items():
+        for tensor in graph.operators[position].reads:
+            if (source := box_of.get(producers[tensor], box)) != box:
+                passing[source, box].add(tensor)
+    return Folded(
+        boxes, {arrow: int(graph.nbytes[list(each)].sum()) for arrow, each in passing.items()}
+    )
+
+
+def to_dot(
+    graph: Graph, plan: Plan | None = None, *, level: str = "auto", within: Patterns = ()
+) -> str:
+    """What `mv.plot.diagram` draws, as source for Graphviz."""
+    folded = fold(graph, plan, level, within)
+    lines = [
+        "digraph {",
+        '  node [shape=box, style="rounded,filled", fontname=Helvetica, color=none]',
+    ]
+    for number, box in enumerate(folded.boxes):
+        label = re.sub(r'["\\]', r"\\\g<0>", " ".join(box.label.split())).replace("&", "&amp;")
+        fill, ink = FATE_COLOURS[box.fate]
+        lines.append(
+            f'  {number} [label="{label}\\n{box.caption}", fillcolor="{fill}", fontcolor="{ink}"]'
+        )
+    for arrow, nbytes in folded.arrows.items():
+        width = folded.thickness(arrow)
+        lines.append(
+            f'  {arrow[0]} -> {arrow[1]} [penwidth={width:.2f}, tooltip="{format_size(nbytes)}"]'
+        )
+    return "\n".join([*lines, "}", ""])
+
+
+def _by_layer(graph: Graph, chosen: list[int], rerun: Mask) -> Groups:
+    names = _relative_names(graph, chosen)
+    return [(names[at] or graph.operators[at].kind, [at]) for at in chosen]
+
+
+def _by_scope(graph: Graph, chosen: list[int], rerun: Mask) -> Groups:
+    """By the first part of the name in which the layers differ."""
+    groups = defaultdict(list)
+    for position, name in _relative_names(graph, chosen).items():
+        groups[re.split(r"[_./]", name)[0]].append(position)
+    return list(groups.items())
+
+
+def _by_block(graph: Graph, chosen: list[int], rerun: Mask) -> Groups:
+    """Neighbouring blocks that are alike in make and in plan share one box."""
+    members = set(chosen)
+    spans = pairwise([-1, *flow(graph).cuts, len(rerun) - 1])
+    blocks = [own for a, b in spans if (own := [at for at in range(a + 1, b + 1) if at in members])]
+
+    def make(block: list[int]) -> list[tuple[object, ...]]:
+        operators = (graph.operators[at] for at in block)
+        return [
+            (each.kind, graph.tensors[each.outputs[0]].type, rerun[at])
+            for at, each in zip(block, operators, strict=True)
+        ]
+
+    groups = []
+    for _, alike in groupby(blocks, make):
+        run = list(alike)
+        names = [graph.operators[at].name for at in run[0]]
+        label = (
+            names[0] if len(names) == 1 else _shared_scope(names)[:-1] or _commonest_scope(names)
+        )
+        groups.append(
+            (f"{label} ×{len(run)}" if run[1:] else label, [at for each in run for at in each])
+        )
+    return groups
+
+
+def _by_stage(graph: Graph, chosen: list[int], rerun: Mask) -> Groups:
+    groups = (
+        (stage.name, [at for at in chosen if at in stage.operators]) for stage in stages(graph)
+    )
+    return [group for group in groups if group[1]]
+
+
+def _shared_scope(names: list[str]) -> str:
+    return re.sub(r"[^_./]*$", "", os.path.commonprefix(names))  # noqa: RUF071, these are no paths
+
+
+def _commonest_scope(names: list[str]) -> str:
+    return Counter(re.sub(r"[_./][^_./]*$", "", name) for name in names).most_common(1)[0][0]
+
+
+def _relative_names(graph: Graph, chosen: list[int]) -> dict[int, str]:
+    shared = _shared_scope([graph.operators[at].name for at in chosen])
+    return {at: graph.operators[at].name.removeprefix(shared) for at in chosen}
+
+
+_LEVELS: dict[str, Callable[[Graph, list[int], Mask], Groups]] = {
+    "layer": _by_layer,
+    "scope": _by_scope,
+    "block": _by_block,
+    "stage": _by_stage,
+}

@@ -1,0 +1,17 @@
+"""Colours that survive colour blindness and grey print: Okabe and Ito's hues, apart in lightness."""
+
+from memviz.simulation.lifetimes import Use
+
+USE_COLOURS = {
+    Use.KEPT: "#005a96",
+    Use.RECOMPUTED: "#f0ab1f",
+    Use.GRADIENT: "#009e73",
+    Use.SHORT_LIVED: "#f1c9df",
+}
+
+FATE_COLOURS = {
+    "kept": (USE_COLOURS[Use.KEPT], "#ffffff"),
+    "mixed": ("#d6e8f5", "#222222"),
+    "recomputed": (USE_COLOURS[Use.RECOMPUTED], "#222222"),
+}
+"""A box's fill and text."""

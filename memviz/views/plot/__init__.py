@@ -1,0 +1,22 @@
+"""Figures. Each takes its data first, draws on `ax` or a new figure, and returns the Axes."""
+
+from memviz.views.plot.diagram import diagram
+from memviz.views.plot.export import save
+from memviz.views.plot.memory import curve, sizes, timeline
+from memviz.views.plot.sweeps import across, heatmap, scaling, sweep
+from memviz.views.plot.tradeoffs import frontier, measurement, strategies
+
+__all__ = [
+    "across",
+    "curve",
+    "diagram",
+    "frontier",
+    "heatmap",
+    "measurement",
+    "save",
+    "scaling",
+    "sizes",
+    "strategies",
+    "sweep",
+    "timeline",
+]

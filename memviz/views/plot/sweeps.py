@@ -1,0 +1,176 @@
+"""Plots of the tables that `mv.sweep` and `mv.across` return."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.colors import LogNorm
+from matplotlib.ticker import MaxNLocator
+
+from memviz.core.errors import UsageError
+from memviz.core.units import Size, format_size
+from memviz.sizing.gpus import capacity_of
+from memviz.sizing.shapes import Across
+from memviz.views.plot.frame import axes_for, bytes_axis, legend, plain_log_ticks
+from memviz.views.plot.style import INK, MUTED, OURS, STRATEGY_LOOKS, looks_for, styled
+
+_LABELS = {"batch": "Batch (samples)", "resolution": "Image side (pixels)"}
+_MOST_TICKS = 9
+
+
+@styled()
+def sweep(table: pd.DataFrame, *, capacity: Size | None = None, ax: Axes | None = None) -> Axes:
+    """Memory against the one thing that was swept. With a capacity, the total that must fit in it."""
+    [swept] = _swept(table, 1)
+    ax = axes_for(ax, table)
+    figure = "peak_bytes" if capacity is None else "total_bytes"
+    scale = bytes_axis(ax.yaxis, f"Predicted {figure.removesuffix('_bytes')}", table[figure].max())
+    look = STRATEGY_LOOKS["sublinear"] if swept == "threshold_bytes" else OURS
+    if swept.endswith("segments"):  # 0 keeps everything, which is no point on this curve
+        plain, table = table[table[swept] == 0], table[table[swept] > 0]
+        ax.axhline(
+            plain[figure].iloc[0] / scale, color=MUTED, ls="--", lw=0.8, label="keep everything"
+        )
+    along = table[swept].map(_side)
+    ax.set_xlabel(_label(swept))
+    if swept == "threshold_bytes":
+        along = along / bytes_axis(ax.xaxis, "Threshold", along.median())
+        ax.set_xscale("log")
+    else:
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.plot(
+        along,
+        table[figure] / scale,
+        color=look.colour,
+        marker=look.marker,
+        ms=2.5,
+        label="reserved",
+    )
+    if capacity is None:
+        ax.plot(along, table["live_bytes"] / scale, color=look.colour, ls=":", label="live")
+    else:
+        ax.axhline(_room(capacity) / scale, color=INK, ls="--", lw=0.8, label=_room_label(capacity))
+    if swept == "threshold_bytes":
+        plain_log_ticks(ax.xaxis)
+    ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
+    ax.grid(axis="y")
+    legend(ax)
+    return ax
+
+
+@styled()
+def heatmap(table: pd.DataFrame, *, capacity: Size | None = None, ax: Axes | None = None) -> Axes:
+    """Memory against two things. With a capacity, the total and the boundary of what fits."""
+    rows, columns = _swept(table, 2)
+    figure = "peak_bytes" if capacity is None else "total_bytes"
+    grid = table.pivot_table(figure, rows, columns)
+    ax = axes_for(ax, table, (6.9, 3.1))
+    scale = bytes_axis(ax.yaxis, "", grid.to_numpy().max())
+    unit, values = ax.get_ylabel(), grid.to_numpy() / scale
+    cells = ax.pcolormesh(values, cmap="cividis", norm=LogNorm(), edgecolors="face", linewidth=0.7)
+    bar = ax.figure.colorbar(
+        cells, ax=ax, pad=0.02, label=f"Predicted {figure.removesuffix('_bytes')}{unit}"
+    )
+    plain_log_ticks(bar.ax.yaxis)
+    for axis, name, ticks in ((ax.xaxis, columns, grid.columns), (ax.yaxis, rows, grid.index)):
+        every = -(-len(ticks) // _MOST_TICKS)
+        labels = ["keep" if tick == 0 else str(_side(tick)) for tick in ticks[::every]]
+        axis.set_ticks(np.arange(len(ticks))[::every] + 0.5, labels)
+        axis.set_label_text(_label(name))
+    if capacity is None:
+        row, column = np.unravel_index(values.argmin(), values.shape)
+        least = f"least: {format_size(grid.to_numpy().min())}"
+        ax.plot(column + 0.5, row + 0.5, "o", mfc="white", mec=INK, ms=5, label=least)
+    else:
+        edges = _boundary(grid.to_numpy() <= _room(capacity))
+        ax.add_collection(
+            LineCollection(edges, colors="white", linewidths=2.6, capstyle="projecting")
+        )
+        ax.add_collection(
+            LineCollection(edges, colors=INK, linewidths=1.2, label=_room_label(capacity))
+        )
+    legend(ax)
+    return ax
+
+
+@styled()
+def scaling(table: pd.DataFrame, *, label: str = "Depth (layers)", ax: Axes | None = None) -> Axes:
+    """`mv.sweep.depth` on logarithmic axes, with the exponent fitted to each strategy."""
+    exponents = {
+        str(name): np.polyfit(np.log(rows["depth"].astype(float)), np.log(rows["peak_bytes"]), 1)[0]
+        for name, rows in table.groupby("strategy", sort=False)
+    }
+    ax = axes_for(ax, table.assign(exponent=table["strategy"].map(exponents)), (6.9, 3.2))
+    scale = bytes_axis(ax.yaxis, "Predicted peak", table["peak_bytes"].max())
+    for (name, exponent), look in zip(exponents.items(), looks_for(exponents), strict=True):
+        rows = table[table["strategy"] == name]
+        style = {"color": look.colour, "marker": look.marker, "ls": look.line}
+        ax.loglog(
+            rows["depth"], rows["peak_bytes"] / scale, label=f"{name} ({exponent:.2f})", **style
+        )
+    plain_log_ticks(ax.xaxis)
+    plain_log_ticks(ax.yaxis)
+    ax.set_xlabel(f"{label}; fitted exponents in brackets")
+    ax.grid()
+    legend(ax)
+    return ax
+
+
+@styled()
+def across(result: Across, *, ax: Axes | None = None) -> Axes:
+    """Each case's peak with and without its plan, against the size of its inputs."""
+    inputs = [graph.resident["inputs"] for graph in result.graphs.values()]
+    table = result.table().assign(input_bytes=inputs).sort_values("input_bytes", kind="stable")
+    ax = axes_for(ax, table.reset_index())
+    along = table["input_bytes"] / bytes_axis(ax.xaxis, "Size of the inputs", max(inputs))
+    scale = bytes_axis(ax.yaxis, "Predicted peak", table["plain_bytes"].max())
+    for column, name, look in (
+        ("plain_bytes", "no plan", STRATEGY_LOOKS["sharing"]),
+        ("peak_bytes", "planned", OURS),
+    ):
+        label = f"{name}: at worst {format_size(table[column].max())}"
+        style = {"color": look.colour, "marker": look.marker, "ls": look.line}
+        ax.plot(
+            along, table[column] / scale, markevery=max(len(table) // 12, 1), label=label, **style
+        )
+    ax.set_ylim(0, None)
+    ax.grid(axis="y")
+    legend(ax)
+    return ax
+
+
+def _swept(table: pd.DataFrame, count: int) -> list[str]:
+    columns = list(table.columns)
+    swept = columns[: columns.index("peak_bytes")] if "peak_bytes" in columns else []
+    if len(swept) != count:
+        raise UsageError(
+            f"This plot needs a sweep of {count} things, and the table has {len(swept)}: "
+            "`sweep` draws one, `heatmap` two and `scaling` a depth sweep."
+        )
+    return swept
+
+
+def _label(column: str) -> str:
+    if column.endswith(" segments"):
+        return f"Segments in {column.removesuffix(' segments')} (count)"
+    return _LABELS.get(column, column)
+
+
+def _side(value: Any) -> Any:
+    return round((value[0] * value[1]) ** 0.5) if isinstance(value, tuple) else value
+
+
+def _room(capacity: Size) -> int:
+    nbytes, allowance = capacity_of(capacity, None)
+    return allowance.room(nbytes)
+
+
+def _room_label(capacity: Size) -> str:
+    return f"fits {capacity if isinstance(capacity, str) else format_size(capacity)}"
+
+
+def _boundary(fits: np.typing.NDArray[np.bool_]) -> list[list[tuple[int, int]]]:
+    upright = [[(x + 1, y), (x + 1, y + 1)] for y, x in np.argwhere(fits[:, 1:] != fits[:, :-1])]
+    return upright + [[(x, y + 1), (x + 1, y + 1)] for y, x in np.argwhere(fits[1:] != fits[:-1])]

@@ -1,0 +1,111 @@
+"""Plots that compare plans: the frontier, the strategies, and prediction against a real run."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+
+from memviz.core.errors import UsageError
+from memviz.core.units import format_size
+from memviz.measuring.measurement import Measurement
+from memviz.simulation.profile import Profile
+from memviz.views.plot.frame import axes_for, bytes_axis, legend
+from memviz.views.plot.style import FAINT, INK, MUTED, OURS, STRATEGY_LOOKS, looks_for, styled
+
+
+@styled()
+def frontier(
+    points: pd.DataFrame,
+    others: pd.DataFrame | None = None,
+    *,
+    profile: Profile | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """`mv.frontier`'s curve and lower bound, with the strategies of `mv.compare` and one profile."""
+    cost = "slowdown" if "slowdown" in points else "recompute"
+    rivals = (
+        pd.DataFrame(columns=points.columns)
+        if others is None
+        else others.drop(index="memviz", errors="ignore")
+    )
+    rivals = rivals[rivals["peak_bytes"] <= 1.5 * points["peak_bytes"].max()]
+    shown = [points.assign(strategy="memviz"), *([rivals.reset_index()] if len(rivals) else [])]
+    numbers = pd.concat(shown, ignore_index=True).drop(columns="plan")
+    ax = axes_for(ax, numbers)
+    scale = bytes_axis(ax.yaxis, "Predicted peak", numbers["peak_bytes"].max())
+    heights = points["peak_bytes"] / scale
+    ax.step(points[cost], heights, where="post", color=OURS.colour, label="memviz")
+    ax.plot(points[cost].iloc[-1], heights.iloc[-1], color=OURS.colour, marker=OURS.marker)
+    for (name, row), look in zip(rivals.iterrows(), looks_for(rivals.index), strict=True):
+        ax.plot(
+            row[cost], row["peak_bytes"] / scale, look.marker, color=look.colour, ms=5, label=name
+        )
+    if profile is not None:
+        here = (getattr(profile, cost), profile.peak_bytes / scale)
+        ax.plot(*here, "o", color=INK, mfc="none", ms=7, label="this plan")
+    ax.axhline(
+        points["lower_bound_bytes"].iloc[0] / scale,
+        color=MUTED,
+        ls=":",
+        lw=0.8,
+        label="lower bound",
+    )
+    label = (
+        "Predicted extra time (% of a step)"
+        if cost == "slowdown"
+        else "Recomputation (% of forward FLOPs)"
+    )
+    ax.set(xlabel=label, ylim=(0, None))
+    ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0, symbol=""))
+    ax.grid(axis="y")
+    legend(ax)
+    return ax
+
+
+@styled()
+def strategies(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """`mv.compare`'s table: each strategy's peak, with what it recomputes."""
+    ax = axes_for(ax, table.drop(columns="plan").reset_index())
+    scale = bytes_axis(ax.xaxis, "Predicted peak", table["peak_bytes"].max())
+    rows, peaks = np.arange(len(table)), table["peak_bytes"] / scale
+    bars = ax.barh(rows, peaks, 0.72, color=[look.colour for look in looks_for(table.index)])
+    labels = [
+        format_size(peak) + (f", +{recompute:.0%}" if recompute >= 0.005 else "")
+        for peak, recompute in zip(table["peak_bytes"], table["recompute"], strict=True)
+    ]
+    ax.bar_label(bars, labels, padding=3, size=7)
+    ax.set_yticks(rows, table.index)
+    ax.set(xlim=(0, 1.35 * peaks.max()), ylim=(len(table) - 0.4, -0.6))
+    ax.tick_params(axis="y", length=0)
+    ax.set_title("+: share of the forward FLOPs run again", size=7, color=MUTED)
+    return ax
+
+
+@styled()
+def measurement(result: Measurement, *, ax: Axes | None = None) -> Axes:
+    """Each run's predicted peak beside the measured one and the kernels' workspace."""
+    runs = {name: run for name, run in result.runs.items() if run.status == "ok"}
+    if not runs:
+        raise UsageError(f"No run finished, so there is nothing to draw. {result.planned.problem}")
+    table = result.table().loc[list(runs)].astype(float)
+    ax = axes_for(ax, table.assign(device=result.device).reset_index(names="run"), (6.9, 2.0))
+    highest = np.maximum(
+        table["predicted_bytes"], table["measured_bytes"] + table["workspace_bytes"]
+    )
+    scale = bytes_axis(ax.xaxis, f"Peak at batch {result.batch}", highest.max())
+    rows, where = np.arange(len(table)), "CPU" if result.device == "cpu" else result.device_name
+    predicted, measured, workspace = (
+        table[f"{column}_bytes"] / scale for column in ("predicted", "measured", "workspace")
+    )
+    bars = ax.barh(
+        rows - 0.19, predicted, 0.36, color=STRATEGY_LOOKS["sharing"].colour, label="predicted"
+    )
+    ax.bar_label(bars, [format_size(n) for n in table["predicted_bytes"]], padding=3, size=7)
+    ax.barh(rows + 0.19, measured, 0.36, color=OURS.colour, label=f"measured ({where})")
+    bars = ax.barh(rows + 0.19, workspace, 0.36, measured, color=FAINT, label="kernels' workspace")
+    ax.bar_label(bars, [format_size(n) for n in table["measured_bytes"]], padding=3, size=7)
+    ax.set_yticks(rows, table.index)
+    ax.set(xlim=(0, 1.3 * highest.max() / scale), ylim=(len(table) - 0.5, -0.5))
+    ax.tick_params(axis="y", length=0)
+    legend(ax)
+    return ax

@@ -1,0 +1,79 @@
+"""The layers of a graph, as DataFrames."""
+
+from collections import defaultdict
+
+from memviz.core.errors import require_choice
+from memviz.core.files import bundled, read_json
+from memviz.core.graph import Graph
+from memviz.core.plan import Plan
+from memviz.core.stages import stage_names
+from memviz.core.table import Table
+from memviz.core.topology import NOBODY, Role
+from memviz.simulation.lifetimes import Use
+from memviz.simulation.profile import Profile, simulate
+
+
+def layers(graph: Graph, plan: Plan | None = None, *, by: str = "layer") -> Table:
+    """One row a layer, or with `by="stage"` or `by="operator"` the totals of each.
+
+    `bytes` counts all of a layer's outputs, and `kept_bytes` those that hold memory until the
+    backward pass under the plan. A shared weight counts for the first layer that uses it.
+    """
+    require_choice("grouping", by, ("layer", "stage", "operator"))
+    table = _layer_rows(simulate(graph, plan))
+    if by == "layer":
+        return table
+    groups = table.groupby(by, sort=False)
+    totals = groups[["bytes", "kept_bytes", "parameters", "flops"]].sum()
+    totals.insert(0, "layers", groups.size())
+    return Table(totals)
+
+
+def _layer_rows(profile: Profile) -> Table:
+    graph, lives = profile.graph, profile.lifetimes
+    sizes, elements, stages = graph.nbytes.tolist(), graph.elements.tolist(), stage_names(graph)
+    kept = lives.uses == Use.KEPT
+    last_readers = dict(
+        zip(lives.tensors[kept].tolist(), lives.last_readers[kept].tolist(), strict=True)
+    )
+    savers: dict[int, list[int]] = defaultdict(list)
+    for position, saved in enumerate(graph.topology.saved_for):
+        for tensor in saved:
+            savers[tensor].append(position)
+
+    def needed_by(outputs: tuple[int, ...]) -> str:
+        names = [graph.operators[saver].name for tensor in outputs for saver in savers[tensor]]
+        steps = [last_readers.get(tensor, NOBODY) for tensor in outputs]
+        others = [profile.step_name(step) for step in steps if step >= graph.topology.forward_count]
+        return ", ".join(dict.fromkeys(names or others))
+
+    counted: set[int] = set()
+    rows = []
+    for position, operator in enumerate(graph.topology.forward):
+        weights = {t for t in operator.inputs if graph.tensors[t].role is Role.PARAMETER} - counted
+        counted |= weights
+        kind = graph.type_of(operator.outputs[0])
+        kept_bytes = sum(sizes[tensor] for tensor in operator.outputs if tensor in last_readers)
+        rows.append(
+            {
+                "layer": operator.name,
+                "stage": stages[position],
+                "operator": operator.kind,
+                "shape": kind.shape,
+                "dtype": kind.dtype,
+                "bytes": sum(sizes[tensor] for tensor in operator.outputs),
+                "kept": kept_bytes > 0,
+                "kept_bytes": kept_bytes,
+                "needed_by": needed_by(operator.outputs),
+                "parameters": sum(elements[tensor] for tensor in weights),
+                "flops": int(graph.flops[position]),
+            }
+        )
+    return Table(rows)
+
+
+def published(paper: str) -> Table:
+    """Figures that others have reported, to set ours beside. The column's name is their source."""
+    papers = read_json(bundled("data") / "published.json")
+    require_choice("paper", paper, papers)
+    return Table({papers[paper]["source"]: papers[paper]["figures"]})

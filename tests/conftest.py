@@ -1,0 +1,31 @@
+import os
+
+os.environ.update(MXNET_SUBGRAPH_BACKEND="NONE", MPLBACKEND="Agg")
+
+import pytest
+from hypothesis import settings
+from matplotlib import pyplot
+
+import memviz as mv
+from networks import small_resnet
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def resnet50():
+    return mv.zoo.graph("resnet-50")
+
+
+@pytest.fixture(scope="session")
+def small():
+    """A small residual network: its symbol, its inputs and its graph."""
+    symbol, inputs = small_resnet()
+    return symbol, inputs, mv.trace(symbol, inputs, name="small")
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    pyplot.close("all")

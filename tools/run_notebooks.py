@@ -1,0 +1,52 @@
+"""Run the notebooks from top to bottom, and keep small static outputs that read anywhere."""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbclient import NotebookClient
+
+from memviz.core.files import write_file
+
+NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def execute(path: Path, folder: Path, *, reduced: bool = False) -> Any:
+    """A cell's `reduced` metadata is code that runs after it, to shrink the sizes that it set."""
+    notebook = nbformat.read(path, as_version=4)
+    for cell in notebook.cells:
+        if reduced and "reduced" in cell.metadata:
+            cell.source += f"\n{cell.metadata.reduced}"
+    client = NotebookClient(notebook, timeout=900, record_timing=False, store_widget_state=False)
+    return client.execute(cwd=str(folder))
+
+
+def make_static(notebook: Any) -> None:
+    """Drop progress bars, and leave only the words of other widgets."""
+    notebook.metadata.pop("language_info", None)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            kept = [each for each in cell.outputs if not _is_progress(each)]
+            for output in kept:
+                output.get("data", {}).pop(_WIDGET, None)
+                if "text/html" in output.get("data", {}):
+                    del output.data["text/plain"]
+            cell.outputs = kept
+
+
+def _is_progress(output: Any) -> bool:
+    return output.output_type == "display_data" and _WIDGET in output.data
+
+
+if __name__ == "__main__":
+    for path in [Path(name) for name in sys.argv[1:]] or NOTEBOOKS:
+        start = time.perf_counter()
+        with tempfile.TemporaryDirectory() as scratch:
+            notebook = execute(path, Path(scratch))
+        make_static(notebook)
+        write_file(path, (nbformat.writes(notebook) + "\n").encode())
+        print(f"{path.name}: {time.perf_counter() - start:.0f} s", flush=True)
