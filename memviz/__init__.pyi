@@ -14,9 +14,11 @@ from .core.errors import UsageError as UsageError
 from .core.graph import Graph as Graph
 from .core.plan import Plan as Plan
 from .core.stages import stages as stages
+from .core.table import Table as Table
 from .core.units import format_size as format_size
 from .core.units import parse_size as parse_size
 from .core.workload import Workload as Workload
+from .measuring.harness import calibrate as calibrate
 from .measuring.harness import measure as measure
 from .measuring.harness import measure_each as measure_each
 from .measuring.measurement import Measurement as Measurement
@@ -44,6 +46,4 @@ from .views.folding import to_dot as to_dot
 from .views.table_files import save_table as save_table
 from .views.table_files import to_latex as to_latex
 from .views.tables import layers as layers
-from .measuring.harness import calibrate as calibrate
 from .views.tables import published as published
-from .core.table import Table as Table

@@ -5,9 +5,9 @@ os.environ.update(MXNET_SUBGRAPH_BACKEND="NONE", MPLBACKEND="Agg")
 import pytest
 from hypothesis import settings
 from matplotlib import pyplot
+from networks import small_resnet
 
 import memviz as mv
-from networks import small_resnet
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -29,3 +29,8 @@ def small():
 def _close_figures():
     yield
     pyplot.close("all")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param

@@ -4,9 +4,10 @@ import ctypes
 from functools import partial
 
 import mxnet as mx
+from engine import MIB, pool_mib
+from recipes import NOT_BUILT, SPECIAL, variants
 
 import memviz as mv
-from engine import MIB, pool_mib
 from memviz.frameworks import worker
 from memviz.frameworks.mxnet import reuse
 from memviz.frameworks.mxnet.document import Document, Node
@@ -14,7 +15,6 @@ from memviz.frameworks.mxnet.library import ENGINE_SETTINGS
 from memviz.frameworks.mxnet.listing import LOG_SETTINGS
 from memviz.frameworks.mxnet.source import Source
 from memviz.frameworks.mxnet.tracing import _trace
-from recipes import NOT_BUILT, SPECIAL, variants
 
 
 def build(op, attrs, shapes, *, crowded):

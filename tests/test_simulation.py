@@ -1,13 +1,13 @@
 """The simulation against MXNet's engine, and against checks that share none of its code."""
 
+import engine
 import numpy as np
 import pytest
-
-import engine
-import memviz as mv
 from engine import MIB
-from memviz.core.topology import NOBODY
 from networks import random_network, random_plan, trace_many
+
+import memviz as mv
+from memviz.core.topology import NOBODY
 
 SEEDS = range(60)
 

@@ -41,7 +41,9 @@ def frontier(
         least = search.best(0).peak
         for rung in range(1, _BUDGETS + 1):
             share = rung / (_BUDGETS + 1)  # squared, since the curve bends most near the least
-            search.anneal(least + int((plain - least) * share * share), 0.5 if effort == "quick" else 0.15)
+            search.anneal(
+                least + int((plain - least) * share * share), 0.5 if effort == "quick" else 0.15
+            )
     table = profile_table(simulate(graph, search.plan_of(found)) for found in search.unbeaten())
     table.insert(len(table.columns) - 1, "lower_bound_bytes", lower_bound(graph))
     table.insert(

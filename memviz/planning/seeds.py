@@ -78,7 +78,9 @@ def seed_plans(graph: Graph, allowed: Mask, rungs: int) -> Iterator[Mask]:
     def solve(table: _Table, limits: Floats) -> Mask | None:
         return _plan(graph, gaps, styles, table) if _fill(chain, table, limits) else None
 
-    shape = yield from _reshape(graph, gaps, partial(solve, leanest), least, rungs * _RESHAPINGS_A_RUNG)
+    shape = yield from _reshape(
+        graph, gaps, partial(solve, leanest), least, rungs * _RESHAPINGS_A_RUNG
+    )
     for share in np.arange(rungs) / rungs:
         near = shape * (1 + share * share)
         far = shape + (everything - least) * share * share * share
@@ -94,7 +96,9 @@ def _reshape(
     The chain counts live bytes, but a pool wastes more in some stages than in others. So the limits
     at each stage's two ends are moved about, and the real allocator judges what comes of them.
     """
-    ends = [edge for stage in stages(graph) for edge in (stage.operators[0], stage.operators[-1] + 0.5)]
+    ends = [
+        edge for stage in stages(graph) for edge in (stage.operators[0], stage.operators[-1] + 0.5)
+    ]
     dice, heights = random.Random(0), np.full(len(ends), 1.1 * least)
     smallest, peaks = np.inf, {}
     for attempt in range(tries):

@@ -1,0 +1,88 @@
+"""Choosing a device, with a stand-in for the driver."""
+
+import json
+from types import SimpleNamespace
+
+import mxnet as mx
+import pynvml
+import pytest
+from networks import mlp, sym
+
+import memviz as mv
+from memviz.frameworks import dispatch
+from memviz.frameworks.mxnet import cuda, training
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def machine(*capabilities, cuda_build=True):
+        def start():
+            if not capabilities:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+
+        for name, answer in {
+            "nvmlInit": start,
+            "nvmlDeviceGetCount": lambda: len(capabilities),
+            "nvmlDeviceGetHandleByIndex": lambda index: index,
+            "nvmlDeviceGetUUID": lambda index: f"GPU-{index}abc",
+            "nvmlDeviceGetName": lambda index: f"Card {index}",
+            "nvmlDeviceGetMemoryInfo": lambda index: SimpleNamespace(free=8 << 30),
+            "nvmlDeviceGetCudaComputeCapability": lambda index: capabilities[index],
+        }.items():
+            monkeypatch.setattr(pynvml, name, answer)
+        monkeypatch.setattr(cuda, "has_cuda_build", lambda: cuda_build)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    return machine
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "cuda_build", "device", "message"),
+    [
+        ((), True, "cuda", "No NVIDIA driver"),
+        (((7, 0),), False, "cuda", "CPU build.*CUDA=1"),
+        (((9, 0),), True, "cuda", r"sm_90\) is too new"),
+        (((7, 0),), True, "cuda:1", "no cuda:1"),
+    ],
+)
+def test_asking_for_cuda_never_falls_back(machine, capabilities, cuda_build, device, message):
+    machine(*capabilities, cuda_build=cuda_build)
+    with pytest.raises(mv.DeviceError, match=message):
+        mv.measure(mlp(), {"data": (4, 8)}, device=device)
+
+
+def test_a_cpu_build_that_sees_a_card_says_so_and_labels_its_figures(machine):
+    machine((7, 0), cuda_build=False)
+    shown = repr(mv.measure(mlp(), {"data": (4, 8)}, steps=1))
+    assert "measured on the CPU" in shown
+    assert "has a card (Card 0), but the MXNet installed is the CPU build" in shown
+
+
+def test_the_child_sees_the_card_asked_for_and_no_other(machine, monkeypatch):
+    machine((7, 0), (8, 6), (8, 0))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-1")
+    assert dispatch.choose_device("auto")[0].name == "Card 2"
+    assert (
+        training.run_settings(dispatch.choose_device("cuda:1")[0])["CUDA_VISIBLE_DEVICES"]
+        == "GPU-1abc"
+    )
+    assert training.run_settings(dispatch.choose_device("cpu")[0])["CUDA_VISIBLE_DEVICES"] == ""
+
+
+def test_two_updates_with_a_gpus_momentum_equal_one_with_the_models():
+    symbol, inputs = mlp(lambda x: sym.BatchNorm(x, momentum=0.8, name="norm")), {"data": (16, 8)}
+    graph = mv.trace(symbol, inputs)
+    for_gpu = mv.apply(symbol, graph.plan_for(graph.select("*")), device="cuda")
+
+    def moving_mean(model, updates):
+        bound = model.simple_bind(mx.cpu(), **inputs)
+        bound.arg_dict["first_bias"][:] = 3
+        for _ in range(updates):
+            bound.forward(is_train=True)
+            bound.backward()
+        return bound.aux_dict["norm_moving_mean"].asnumpy()
+
+    assert moving_mean(for_gpu, 2) == pytest.approx(moving_mean(symbol, 1), rel=1e-5)
+    assert json.loads(mv.apply(for_gpu, mv.Plan(), device="cuda").tojson()) == json.loads(
+        symbol.tojson()
+    )

@@ -1,0 +1,194 @@
+"""A planned block against the original, in the loops that people write."""
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import autograd, gluon
+from mxnet.gluon import nn
+
+import memviz as mv
+from tools.gluon_memory import training_peaks
+
+SHAPE = (4, 3, 16, 16)
+
+
+def network():
+    net = nn.HybridSequential()
+    with net.name_scope():
+        for _ in range(3):
+            net.add(
+                nn.Conv2D(8, 3, padding=1, use_bias=False), nn.BatchNorm(), nn.Activation("tanh")
+            )
+        net.add(nn.GlobalAvgPool2D(), nn.Dense(5))
+    return net
+
+
+def images(seed, context, shape=SHAPE):
+    return mx.nd.array(np.random.default_rng(seed).normal(size=shape), context)
+
+
+def one_call(net, context, step):
+    return gluon.loss.SoftmaxCrossEntropyLoss()(
+        net(images(step, context)), mx.nd.arange(4, ctx=context)
+    )
+
+
+def two_calls(net, context, step):
+    return (net(images(step, context)) - net(images(step + 9, context))).square()
+
+
+def changing_shapes(net, context, step):
+    return net(images(step, context, (4 - step % 3, 3, 12 + 5 * step % 7, 9 + step))).square()
+
+
+def with_a_penalty(net, context, step):
+    weight = next(iter(net.collect_params().values())).data(context)
+    return one_call(net, context, step).sum() + weight.square().sum()
+
+
+def after_a_dropped_call(net, context, step):
+    with autograd.predict_mode():
+        net(images(99, context)).wait_to_read()
+    return one_call(net, context, step)
+
+
+@pytest.fixture(scope="module")
+def plan():
+    graph = mv.trace(network(), {"data": SHAPE}, loss=gluon.loss.L2Loss())
+    return mv.classics.sqrt_segments(graph)
+
+
+@pytest.fixture
+def context(device):
+    return mx.cpu() if device == "cpu" else mx.gpu()
+
+
+def pair(plan, contexts, tmp_path):
+    """A plain network, and a planned one that has loaded its weights."""
+    plain, planned = network(), mv.apply(network(), plan)
+    plain.initialize(ctx=contexts)
+    plain(images(0, contexts[0]))
+    plain.save_parameters(str(tmp_path / "weights"))
+    planned.load_parameters(str(tmp_path / "weights"), ctx=contexts)
+    return plain, planned
+
+
+def assert_same_state(plain, planned):
+    for ours, theirs in zip(
+        planned.collect_params().values(), plain.collect_params().values(), strict=True
+    ):
+        for one, other in zip(ours.list_data(), theirs.list_data(), strict=True):
+            np.testing.assert_allclose(
+                one.asnumpy(), other.asnumpy(), rtol=1e-4, atol=1e-5, err_msg=ours.name
+            )
+
+
+@pytest.mark.parametrize(
+    "losses", [one_call, two_calls, changing_shapes, with_a_penalty, after_a_dropped_call]
+)
+def test_an_ordinary_loop_learns_the_same(plan, context, losses, tmp_path):
+    nets = pair(plan, [context], tmp_path)
+    before = nets[1](images(50, context)).asnumpy()
+    predictions = []
+    for net in nets:
+        trainer = gluon.Trainer(
+            net.collect_params(), "sgd", {"learning_rate": 0.1, "momentum": 0.9}
+        )
+        for step in range(5):
+            with autograd.record():
+                loss = losses(net, context, step)
+            loss.backward()
+            trainer.step(4)
+            predictions.append(net(images(50, context)))
+    assert_same_state(*nets)
+    np.testing.assert_allclose(predictions[-1].asnumpy(), predictions[4].asnumpy(), atol=1e-4)
+    assert abs(predictions[-1].asnumpy() - before).max() > 1e-2
+
+
+def test_accumulation_over_two_devices_with_a_frozen_layer(plan, tmp_path):
+    contexts = [mx.cpu(0), mx.cpu(1)]
+    nets = pair(plan, contexts, tmp_path)
+    for net in nets:
+        trained = list(net.collect_params(".*(weight|bias|gamma|beta)").values())
+        for parameter in trained:
+            parameter.grad_req = "null" if parameter is trained[0] else "add"
+        trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 0.1})
+        for step in range(4):
+            with autograd.record():
+                losses = [one_call(net, each, 2 * step + each.device_id) for each in contexts]
+            autograd.backward(losses)
+            if step % 2:
+                trainer.step(16)
+                net.collect_params().zero_grad()
+    assert_same_state(*nets)
+
+
+def test_inputs_get_their_gradients(plan, context, tmp_path):
+    gradients = []
+    for net in pair(plan, [context], tmp_path):
+        x = images(1, context)
+        x.attach_grad()
+        with autograd.record():
+            loss = net(2 * x).square() + net(x)
+        loss.backward()
+        gradients.append(x.grad.asnumpy())
+    assert abs(gradients[0]).max() > 0
+    np.testing.assert_allclose(*gradients, rtol=1e-4, atol=1e-6)
+
+
+def test_it_shares_parameters_completes_deferred_shapes_and_saves_for_the_original(plan, tmp_path):
+    net = network()
+    planned = mv.apply(net, plan)
+    planned.initialize()
+    with autograd.record():
+        planned(images(0, mx.cpu())).backward()
+    assert list(planned.collect_params().values()) == list(net.collect_params().values())
+    assert abs(net[0].weight.grad().asnumpy()).max() > 0
+    planned.save_parameters(str(tmp_path / "weights"))
+    (fresh := network()).load_parameters(str(tmp_path / "weights"))
+    assert_same_state(fresh, planned)
+    assert mv.trace(planned, {"data": SHAPE}).plan == plan
+    assert mv.apply(planned, mv.Plan()).block is net
+
+
+def test_several_inputs_and_outputs():
+    class Two(gluon.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.dense = nn.Embedding(9, 4), nn.Dense(3)
+
+        def hybrid_forward(self, _, tokens, scale):
+            hidden = (self.embed(tokens).sum(axis=1) * scale).tanh()
+            return self.dense(hidden), [hidden, hidden.exp()]
+
+    (net := Two()).initialize()
+    graph = mv.trace(net, {"tokens": (2, 5), "scale": (2, 4)})
+    results = []
+    for block in (net, mv.apply(net, graph.plan_for(graph.select("*")))):
+        with autograd.record():
+            scores, (_, grown) = block(
+                mx.nd.arange(10, dtype="int32").reshape(2, 5) % 9, mx.nd.ones((2, 4))
+            )
+            loss = scores.sum() + grown.sum()
+        loss.backward()
+        results.append(net.embed.weight.grad().asnumpy())
+    np.testing.assert_allclose(*results, rtol=1e-5)
+
+
+def test_a_plan_for_another_block_is_refused_at_once(plan):
+    with pytest.raises(mv.PlanError, match="3 Convolution where this one has 0"):
+        mv.apply(nn.Dense(3), plan)
+
+
+def test_densenet_trains_in_under_half_its_plain_peak():
+    peaks = training_peaks("densenet121", [(8, 3, 224, 224)], ["static_alloc", "planned"])
+    assert peaks["planned"] < 0.5 * peaks["static_alloc"]
+
+
+def test_memory_stays_bounded_by_the_largest_shape():
+    rising = [(2, 3, side, side) for side in range(64, 161, 12)]
+    [varied], [largest] = (
+        training_peaks("resnet18_v1", each, ["planned"]).values()
+        for each in (rising, rising[-1:] * 2)
+    )
+    assert varied < 1.1 * largest

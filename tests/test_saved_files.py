@@ -1,0 +1,120 @@
+"""Graphs, plans and measurements on disk."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from networks import mlp, small_resnet, sym
+
+import memviz as mv
+from memviz.core.files import replacing
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def test_version_1_samples_open_whole(tmp_path):
+    graph, plan = mv.Graph.load(SAMPLES / "graph-1.json"), mv.Plan.load(SAMPLES / "plan-1.json")
+    result = mv.Measurement.load(SAMPLES / "measurement-1.json")
+    assert mv.simulate(graph, plan).peak_bytes == result.predicted_bytes == result.measured_bytes
+    for kind, loaded in (("graph", graph), ("plan", plan), ("measurement", result)):
+        loaded.save(tmp_path / "again.json")
+        assert type(loaded).load(tmp_path / "again.json") == loaded
+        assert json.loads((tmp_path / "again.json").read_text()) == json.loads(
+            (SAMPLES / f"{kind}-1.json").read_text()
+        )
+
+
+def test_a_plan_survives_rebuilding_and_resizing_its_model(tmp_path):
+    def build(batch):  # automatic names count on from one build to the next
+        return mv.trace(mlp(sym.relu, sym.BatchNorm, sym.relu), {"data": (batch, 8)})
+
+    first = build(1)
+    first.plan_for(first.select(["relu", "BatchNorm"])).save(tmp_path / "plan.json")
+    second = build(64)
+    assert first.operators[1].name != second.operators[1].name
+    assert (second.mask(tmp_path / "plan.json") == second.select(["relu", "BatchNorm"])).all()
+
+
+def test_a_plan_for_another_model_says_what_differs(small, resnet50):
+    plan = mv.classics.sublinear(resnet50)
+    with pytest.raises(mv.PlanError, match="53 Convolution where this one has 24"):
+        mv.simulate(small[2], plan)
+    with pytest.raises(mv.PlanError, match="wired differently"):
+        mv.apply(small_resnet(depths=(4, 3))[0], mv.classics.sublinear(small[2]))
+
+
+def test_a_later_format_asks_for_an_upgrade(tmp_path):
+    (tmp_path / "plan.json").write_text('{"format": "memviz-plan", "version": 2}')
+    with pytest.raises(mv.FileError, match="upgrade"):
+        mv.Plan.load(tmp_path / "plan.json")
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    (target := tmp_path / "plan.json").write_text("old")
+    with pytest.raises(mv.FileError, match="No space"), replacing(target) as draft:
+        draft.write_text("ha")
+        raise OSError(28, "No space left on device")
+    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("plan.json", "old")]
+
+
+def places(value):
+    for key in (
+        range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
+    ):
+        yield value, key
+        yield from places(value[key])
+
+
+DAMAGE = st.one_of(
+    st.integers(-3, 40),
+    st.sampled_from(
+        [None, True, "", "x", [], {}, [0], 2**40, -(2**70), 1e308, 0.5, "input", "gradient"]
+    ),
+)
+
+
+@pytest.mark.parametrize("kind", ["graph", "plan", "measurement"])
+@settings(max_examples=500)
+@given(
+    st.randoms(use_true_random=True),
+    DAMAGE,
+    st.sampled_from(["set", "set", "set", "delete", "cut"]),
+)
+def test_damage_gives_a_clean_error_or_a_usable_result(tmp_path_factory, kind, dice, value, how):
+    content = json.loads((SAMPLES / f"{kind}-1.json").read_text())
+    holder, key = dice.choice(list(places(content)))
+    holder[key] = value
+    if how == "delete":
+        del holder[key]
+    text = json.dumps(content)
+    path = tmp_path_factory.getbasetemp() / "damaged.json"
+    path.write_text(text[: dice.randrange(len(text))] if how == "cut" else text)
+    try:
+        if kind == "measurement":
+            result = mv.Measurement.load(path)
+            assert result.model in repr(result) + repr(result.reconcile())
+            return
+        graph = mv.Graph.load(path if kind == "graph" else SAMPLES / "graph-1.json")
+        profile = mv.simulate(
+            graph, path if kind == "plan" else mv.search_plan(graph, effort="quick")
+        )
+        assert profile.at_peak()["bytes"].sum() == profile.live_bytes <= profile.peak_bytes
+        assert len(mv.layers(graph.at(batch=3))) == graph.topology.forward_count
+    except mv.MemvizError as error:
+        assert str(error).endswith(".")
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes"),
+    [("16GB", 16 * 10**9), ("16GiB", 16 << 30), ("2.5 gib", 5 << 29), ("512", 512)],
+)
+def test_sizes_parse_each_with_its_own_meaning(text, nbytes):
+    assert mv.parse_size(text) == nbytes
+
+
+@pytest.mark.parametrize("text", ["", "GiB", "-1GiB", "16 gigs", "0", float("nan"), True, "1e400"])
+def test_other_sizes_are_refused(text):
+    with pytest.raises(mv.UsageError, match="not a size"):
+        mv.parse_size(text)

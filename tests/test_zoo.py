@@ -1,0 +1,61 @@
+import subprocess
+import sys
+
+import engine
+import pytest
+from engine import MIB
+
+import memviz as mv
+
+
+@pytest.mark.parametrize("name", mv.zoo.names())
+def test_saved_graph_is_fresh_and_equals_the_engine(name):
+    workload, saved = mv.zoo.workload(name), mv.zoo.graph(name)
+    assert mv.trace(workload) == saved, "run `make data`"
+    assert mv.simulate(saved).peak_bytes // MIB == engine.pool_mib(workload.model, workload.inputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "mib", "parameters"),
+    [
+        ("resnet-50", 4899, 25_583_592),
+        ("resnet-200", 14332, 64_761_832),
+        ("resnet-1000", 64327, 276_319_720),
+        ("lstm-64", 1460, 38_763_400),
+        ("aognet-cifar", 2015, 1_047_869),
+        ("vgg-fcn", 3591, 11_543_873),
+    ],
+)
+def test_networks_are_the_published_ones(name, mib, parameters):
+    graph = mv.zoo.graph(name)
+    assert (mv.simulate(graph).peak_bytes // MIB, graph.parameters) == (mib, parameters)
+
+
+def test_sizes_are_arguments():
+    graph = mv.zoo.graph(
+        "aognet-cifar", widths=(16, 32), unit="plain", dropout=0.1, batch=2, image=8
+    )
+    assert graph.inputs["data"] == (2, 3, 8, 8)
+    assert len(mv.stages(graph)) == 2
+    with pytest.raises(mv.UsageError, match="has no size deep"):
+        mv.zoo.build("resnet-50", deep=3)
+    with pytest.raises(mv.ModelError, match="Did you mean 'resnet-200'"):
+        mv.zoo.build("resnet200")
+
+
+def test_exploring_needs_no_framework_and_tracing_names_the_install_command():
+    program = """
+import sys
+sys.modules["mxnet"] = None
+import memviz as mv
+print(mv.explore(mv.zoo.graph("resnet-50").at(batch=8)).profile.peak_bytes > 0)
+try:
+    mv.zoo.build("resnet-50")
+except mv.MissingFrameworkError as error:
+    print(error)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
+    assert done.stdout.startswith("True")
+    assert "pip install mxnet==1.9.1" in done.stdout
