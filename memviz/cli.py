@@ -44,7 +44,7 @@ Keep = Annotated[list[str] | None, _option("--keep", "PATTERN", "Layers never to
 
 @dataclass
 class Subject:
-    """The model that a command is about. Its fields are the arguments that all such commands take."""
+    """The model that a command is about. Its fields are the shared arguments."""
 
     model: Annotated[
         str,
@@ -150,7 +150,7 @@ def lab(
         "memviz-notebooks"
     ),
 ) -> None:
-    """Open the notebooks in JupyterLab, which gets any other options. Edited ones are left alone."""
+    """Open the notebooks in JupyterLab, which gets any other options."""
     first, *_ = notebooks.hand_out_notebooks(folder)
     if note := dispatch.choose_device("auto")[1]:
         print(f"Real runs will use the CPU. {note}", file=sys.stderr)
@@ -192,7 +192,8 @@ def plan(
     lines = [
         _summary(profile),
         f"Without a plan the peak is {format_size(mv.simulate(graph, Plan()).peak_bytes)}. "
-        f"No plan can go below {format_size(bound)}; this one is {profile.peak_bytes / max(bound, 1) - 1:.0%} above.",
+        f"No plan can go below {format_size(bound)}; this one is "
+        f"{profile.peak_bytes / max(bound, 1) - 1:.0%} above.",
         *(f"Saved {target}" for target in (out, save_symbol) if target),
     ]
     return Answer("\n".join(lines), _figures(profile))
@@ -256,8 +257,9 @@ def _summary(profile: Profile) -> str:
     graph = profile.graph
     return (
         f"{graph.name}, batch {graph.batch}, {graph.dtype}, {graph.parameters:,} parameters\n"
-        f"Predicted peak {format_size(profile.peak_bytes)} ({format_size(profile.live_bytes)} live), "
-        f"{format_size(profile.total_bytes)} in total; {profile.recompute:.0%} of the forward pass runs again."
+        f"Predicted peak {format_size(profile.peak_bytes)} "
+        f"({format_size(profile.live_bytes)} live), {format_size(profile.total_bytes)} in total; "
+        f"{profile.recompute:.0%} of the forward pass runs again."
     )
 
 

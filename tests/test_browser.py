@@ -9,7 +9,7 @@ import memviz as mv
 from tools.browser import close, command, drag, jupyterlab, slider
 
 pytestmark = pytest.mark.xdist_group("browser")
-expect.set_options(timeout=120_000)
+expect.set_options(timeout=60_000)
 
 START = 'import memviz as mv\ngraph = mv.zoo.graph("resnet-50")'
 

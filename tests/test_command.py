@@ -128,7 +128,7 @@ def test_a_wheel_works_away_from_the_checkout(tmp_path):
     subprocess.run(build, cwd=Path(__file__).parents[1], check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
-    program = "import memviz as mv; print(mv.explore('resnet-50'), len(mv.gpus()), mv.zoo.graph_path('resnet-50'))"
+    program = "import memviz as mv; mv.explore('resnet-50'); print(mv.zoo.graph_path('resnet-50'))"
     done = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True, **away
     )

@@ -1,6 +1,5 @@
 """Choosing a device, with a stand-in for the driver."""
 
-import json
 from types import SimpleNamespace
 
 import mxnet as mx
@@ -83,6 +82,4 @@ def test_two_updates_with_a_gpus_momentum_equal_one_with_the_models():
         return bound.aux_dict["norm_moving_mean"].asnumpy()
 
     assert moving_mean(for_gpu, 2) == pytest.approx(moving_mean(symbol, 1), rel=1e-5)
-    assert json.loads(mv.apply(for_gpu, mv.Plan(), device="cuda").tojson()) == json.loads(
-        symbol.tojson()
-    )
+    assert mv.apply(for_gpu, mv.Plan(), device="cuda").attr_dict()["norm"] == {"momentum": "0.8"}

@@ -69,7 +69,7 @@ def test_a_figure_is_ready_for_a_paper(resnet50, name, tmp_path):
         )
     assert pd.read_csv(tmp_path / "first.csv").filter(like="bytes").to_numpy().any()
     assert name == "diagram" or "iB)" in "".join(
-        each.get_xlabel() + each.get_ylabel() for each in ax.figure.axes
+        each.get_xlabel() + each.get_ylabel() for each in (ax, *ax.child_axes)
     )
     assert (dict(mpl.rcParams), tuple(ax.figure.get_size_inches())) == (settings, size)
 
@@ -115,7 +115,8 @@ def test_names_stay_text_everywhere(awkward, tmp_path):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="LaTeX is not installed")
 def test_latex_compiles(awkward, resnet50, tmp_path):
     tables = mv.to_latex(mv.layers(awkward)) + mv.to_latex(mv.compare(resnet50, "quick"))
-    source = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{tables}\end{{document}}"
+    source = r"\documentclass{article}\usepackage{booktabs}"
+    source += rf"\begin{{document}}{tables}\end{{document}}"
     (tmp_path / "paper.tex").write_text(source)
     subprocess.run(
         ["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, check=True, capture_output=True

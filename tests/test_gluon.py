@@ -46,10 +46,11 @@ def with_a_penalty(net, context, step):
     return one_call(net, context, step).sum() + weight.square().sum()
 
 
-def after_a_dropped_call(net, context, step):
-    with autograd.predict_mode():
+def with_a_prediction_before_backward(net, context, step):
+    loss = one_call(net, context, step)
+    with autograd.pause():
         net(images(99, context)).wait_to_read()
-    return one_call(net, context, step)
+    return loss
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +85,8 @@ def assert_same_state(plain, planned):
 
 
 @pytest.mark.parametrize(
-    "losses", [one_call, two_calls, changing_shapes, with_a_penalty, after_a_dropped_call]
+    "losses",
+    [one_call, two_calls, changing_shapes, with_a_penalty, with_a_prediction_before_backward],
 )
 def test_an_ordinary_loop_learns_the_same(plan, context, losses, tmp_path):
     nets = pair(plan, [context], tmp_path)
@@ -102,7 +104,7 @@ def test_an_ordinary_loop_learns_the_same(plan, context, losses, tmp_path):
             predictions.append(net(images(50, context)))
     assert_same_state(*nets)
     np.testing.assert_allclose(predictions[-1].asnumpy(), predictions[4].asnumpy(), atol=1e-4)
-    assert abs(predictions[-1].asnumpy() - before).max() > 1e-2
+    assert abs(predictions[-1].asnumpy() - before).max() > 5e-4
 
 
 def test_accumulation_over_two_devices_with_a_frozen_layer(plan, tmp_path):

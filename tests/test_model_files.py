@@ -133,7 +133,7 @@ def test_unknown_operators_are_named_together_and_both_ways_out_work(content, wr
 def test_a_quantized_graph_is_refused_for_training_only():
     integers = sym.contrib.quantize_v2(sym.var("data"), out_type="int8")
     symbol = sym.FullyConnected(sym.contrib.dequantize(*integers), num_hidden=8)
-    with pytest.raises(mv.ModelError, match="quantized.*no gradients"):
+    with pytest.raises(mv.ModelError, match=r"quantized.*no gradients"):
         mv.trace(symbol, ROWS)
     graph = mv.trace(symbol, ROWS, training=False)
     assert mv.layers(graph)["dtype"].iloc[0] == "int8"

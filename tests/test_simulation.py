@@ -47,7 +47,7 @@ def test_another_batch_equals_binding_at_it(cases, seed):
 
 @pytest.mark.parametrize("allocator", ["pool", "last-use", "in-place", "never-free", "none"])
 def test_every_read_finds_its_value_in_memory(cases, allocator):
-    """Replay the step, writing each value into its block. Had two live tensors shared, one is lost."""
+    """Replay the step, value by value. If two live tensors shared a block, one would be lost."""
     for seed, (_, _, graph) in enumerate(cases):
         profile = mv.simulate(graph, random_plan(graph, seed), allocator=allocator)
         topology, recomputed = graph.topology, graph.mask(profile.plan)

@@ -78,7 +78,7 @@ def test_time_major_data_carries_its_batch_on_the_second_axis():
 @pytest.mark.parametrize("shape", [(16, 32), (16, -1)])
 def test_a_batch_baked_into_a_reshape_is_fixed_and_says_where(shape):
     graph = mv.trace(mlp(lambda x: sym.reshape(x, shape, name="baked")), {"data": (16, 8)})
-    with pytest.raises(mv.ShapeError, match="fixed at 16.*(baked|dense0_weight)"):
+    with pytest.raises(mv.ShapeError, match=r"fixed at 16.*(baked|dense0_weight)"):
         graph.at(batch=4)
     assert mv.fit(graph, "1GiB", effort="quick").batch == 16
 
@@ -92,7 +92,7 @@ def test_frozen_layers_and_inference_equal_the_engine():
     assert pool_mib(predicting) == engine.pool_mib(symbol, inputs, training=False)
     assert predicting.resident["gradients"] == predicting.resident["optimizer state"] == 0
     assert mv.search_plan(predicting, effort="quick") == mv.Plan()
-    with pytest.raises(mv.UsageError, match="No weight .* matches 'stag1"):
+    with pytest.raises(mv.UsageError, match=r"No weight .* matches 'stag1"):
         mv.trace(symbol, inputs, frozen="stag1*")
 
 

@@ -1,4 +1,4 @@
-"""The allocator's peak while a Gluon model trains in each of its modes. For tests and benchmarks."""
+"""The allocator's peak while a Gluon model trains in each of its modes."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial

@@ -144,7 +144,7 @@ class Graph:
 
     @cached_property
     def costs(self) -> NDArray[np.float64]:
-        """Each forward operator's share of the pass: of its time if calibrated, else of its FLOPs."""
+        """Each forward operator's share of the pass: in time if calibrated, else in FLOPs."""
         costs = self.flops if self.timing is None else np.array(self.timing.forward)
         return costs / (math.fsum(costs) or 1.0)
 

@@ -136,8 +136,8 @@ class Bench:
             return ""
         batch = 0 if graph.fixed_batch else largest_batch(graph, plan, room)
         return (
-            f"{graph.name} at batch {graph.batch} needs {format_size(needed)}, and {device.label} has "
-            f"room for {format_size(room)}. "
+            f"{graph.name} at batch {graph.batch} needs {format_size(needed)}, and "
+            f"{device.label} has room for {format_size(room)}. "
             + (f"Batch {batch} would fit." if batch else "Use smaller inputs or a larger device.")
         )
 

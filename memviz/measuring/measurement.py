@@ -20,7 +20,7 @@ POOL, WORKSPACE = "pool", "workspace"
 
 @dataclass(frozen=True)
 class Run:
-    """One configuration, trained in a process of its own. Unless it is `ok`, nothing is measured."""
+    """One configuration, trained in a fresh process. Unless it is `ok`, nothing is measured."""
 
     plan: Plan
     recompute: float
@@ -178,7 +178,8 @@ class Measurement:
     def _heading(self) -> str:
         where = "the CPU" if self.device == "cpu" else f"the GPU {self.device}"
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
-        return f"{self.model} at batch {self.batch}, measured on {where} ({self.device_name}; {versions})"
+        subject = f"{self.model} at batch {self.batch}"
+        return f"{subject}, measured on {where} ({self.device_name}; {versions})"
 
     def _remarks(self) -> list[str]:
         remarks = [
@@ -199,11 +200,12 @@ class Measurement:
             remarks.append(f"Largest relative difference from the plain run: {', '.join(listed)}.")
         if self.planned.predicted_slowdown is not None and self.slowdown is not None:
             remarks.append(
-                f"Extra time: predicted {self.planned.predicted_slowdown:.0%}, measured {self.slowdown:.0%}."
+                f"Extra time: predicted {self.planned.predicted_slowdown:.0%}, "
+                f"measured {self.slowdown:.0%}."
             )
         if unallocated := self.planned.unallocated_bytes:
             remarks.append(
                 f"The prediction is the engine's own figure, of which it never allocates "
-                f"{format_size(unallocated)}: it sums the gradients of much-shared tensors in place."
+                f"{format_size(unallocated)}: it sums shared tensors' gradients in place."
             )
         return [*remarks, self.note] if self.note else remarks

@@ -32,7 +32,7 @@ class Goal(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """The best plan within the budget, in row 0, then the smallest at each level of recomputation."""
+    """Row 0 has the best plan within the budget; the rest, the smallest at each level of cost."""
 
     plans: NDArray[np.bool_]
     peaks: Integers

@@ -1,7 +1,7 @@
 """Walkers that anneal side by side, in pairs, and what they have found.
 
 The pool is rugged, and which temperature suits it differs from graph to graph. So each pair has a
-temper of its own, and they cool several times over, some from the best plans so far and some afresh.
+temper of its own, and they cool several times, some from the best plan so far and some afresh.
 Nothing depends on the clock or on the number of cores.
 """
 

@@ -105,8 +105,8 @@ class Fit:
 
         sentences = [
             f"{self.graph.name} in {format_size(self.capacity_bytes)}, predicted: "
-            f"{largest(self.batch)} without recomputation, {largest(self.planned_batch)} with a plan "
-            f"that recomputes {self.profile.recompute:.0%} of the forward pass."
+            f"{largest(self.batch)} without recomputation, {largest(self.planned_batch)} with a "
+            f"plan that recomputes {self.profile.recompute:.0%} of the forward pass."
         ]
         if self.graph.fixed_batch:
             sentences.append(f"No other batch was tried, as it is fixed: {self.graph.fixed_batch}.")

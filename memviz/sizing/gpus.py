@@ -40,5 +40,5 @@ def _card_bytes(name: str) -> int:
     if found:
         raise UsageError(f"{name} comes in several sizes. Choose {' or '.join(found)}.")
     raise UsageError(
-        f"{name!r} is neither a size, such as 16GiB, nor a known GPU: {', '.join(capacities.index)}."
+        f"{name!r} is neither a size like 16GiB nor a known GPU: {', '.join(capacities.index)}."
     )

@@ -1,4 +1,4 @@
-"""Memory as one thing varies. Every sweep is a DataFrame of predictions that `mv.plot.sweep` draws."""
+"""Memory as one thing varies. Every sweep is a DataFrame of predictions."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
@@ -73,7 +73,7 @@ def resolution(
 
 
 def depth(build: Callable[[Any], Any], depths: Iterable[Any], effort: str = "quick") -> Table:
-    """Every strategy at every depth. `build` gives a (model, inputs) pair, a workload or a graph."""
+    """Every strategy at every depth. `build` gives a (model, inputs) pair, workload or graph."""
     depths = list(depths)
     workloads = [open_case(build(each), {}) for each in depths]
     rows = []
@@ -100,7 +100,7 @@ def stages(graph: Graph, *names: str, others: Mapping[str, int] | None = None) -
 
 
 def threshold(graph: Graph, thresholds: Iterable[Size] | None = None) -> Table:
-    """The sublinear plan's threshold: too low keeps too much, too high recomputes too much at once."""
+    """The sublinear plan's threshold: a low one keeps much, a high one reruns much at once."""
     rows = []
     for each in usual_thresholds(graph) if thresholds is None else thresholds:
         nbytes = parse_size(each, least=0)

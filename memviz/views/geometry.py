@@ -20,7 +20,7 @@ class Band(NamedTuple):
 
 
 def stacking_order(profile: Profile) -> Integers:
-    """Entries of the lifetimes from the bottom up. The longest lived lie lowest, and so lie still."""
+    """The lifetimes' entries from the bottom up. The longest lived lie lowest, and so still."""
     lives = profile.lifetimes
     return np.asarray(np.lexsort((lives.starts, -lives.ends, lives.uses)))
 
@@ -40,7 +40,7 @@ def use_curves(profile: Profile) -> Integers:
 
 
 def aligned_curve(profile: Profile, other: Profile) -> Integers:
-    """Another plan's curve on the steps of `profile`, matched at the operators that both run once."""
+    """Another plan's curve on the steps of `profile`, matched where both run an original."""
 
     def originals_before(each: Profile) -> Integers:
         return np.cumsum(~each.is_rerun) - ~each.is_rerun

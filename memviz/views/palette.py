@@ -1,4 +1,4 @@
-"""Colours that survive colour blindness and grey print: Okabe and Ito's hues, apart in lightness."""
+"""Colours that survive colour blindness and grey print: Okabe and Ito's hues, light to dark."""
 
 from memviz.simulation.lifetimes import Use
 

@@ -95,7 +95,7 @@ def aognet(
     image: int | tuple[int, int] = 32,
     classes: int = 10,
 ) -> Model:
-    """`stem` is `cifar` or `imagenet`, `unit` is `bottleneck` or `plain`; one block a stage by default."""
+    """`stem` is `cifar` or `imagenet`, `unit` is `bottleneck` or `plain`."""
     require_choice("stem", stem, ("cifar", "imagenet"))
     require_choice("unit", unit, ("bottleneck", "plain"))
     x = batch_norm(import_mxnet().sym.var("data"), "stem_input_bn", fix_gamma=True)

@@ -81,7 +81,7 @@ class Assembly:
 
     @cached_property
     def counterparts(self) -> dict[int, int]:
-        """For each backward tensor, a tensor of the symbol that it is the gradient of, or is like."""
+        """For each tensor, the symbol's tensor that it is, is the gradient of, or is like."""
         like: dict[int, int] = {tensor: tensor for tensor in self.origins}
         for at, node in enumerate(self.listed):
             owner = self.listed[self.owners[at]] if self.owners[at] != NOBODY else None

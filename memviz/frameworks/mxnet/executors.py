@@ -4,13 +4,16 @@ import ctypes
 import gc
 import os
 import weakref
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from memviz.core.units import Shape
 from memviz.frameworks.mxnet.document import Document
 from memviz.frameworks.mxnet.library import import_mxnet
 from memviz.frameworks.mxnet.source import input_name
+from memviz.frameworks.mxnet.turnstile import Turnstile
 
 
 @dataclass
@@ -36,7 +39,7 @@ class Lease:
 
 
 class Executors:
-    """An executor holds one forward pass, so there is one for each call that awaits its backward."""
+    """An executor holds one forward pass, so each call that awaits its backward has one."""
 
     def __init__(self, document: Document, input_count: int, context: Any) -> None:
         self._mx, self._context = import_mxnet(), context
@@ -51,18 +54,25 @@ class Executors:
         self._inputs = [input_name(index) for index in self.used_inputs]
         self.weights = [name for name in arguments if name not in self._inputs]
         self.statistics = self.symbol.list_auxiliary_states()
-        self.turn = self._mx.nd.zeros(1, context)
-        """Every forward and backward pass writes this, so they run in the order they were called."""
+        self.turnstile = Turnstile(document, context)
         self._bound: list[Bound] = []
         self._weight_gradients: dict[str, Any] = {}
-        self._inferred: dict[str, tuple[object, Any]] = {}
+        self._inferred: tuple[object, list[tuple[Shape, str]]] = (None, [])
+        self.open_calls: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Those whose backward pass has not run."""
 
-    def infer(self, what: str, known: Iterable[Any]) -> Any:
-        """The shapes or types of the outputs and statistics, from those of the arguments."""
-        given = dict(zip(self._inputs + self.weights, known, strict=True))
-        if self._inferred.get(what, (None,))[0] != given:
-            self._inferred[what] = given, getattr(self.symbol, f"infer_{what}")(**given)[1:]
-        return self._inferred[what][1]
+    def results(self, arguments: list[Any]) -> list[tuple[Shape, str]]:
+        """The shape and dtype of each output."""
+        named = dict(zip(self._inputs + self.weights, arguments, strict=True))
+        given = [(array.shape, array.dtype) for array in arguments]
+        if self._inferred[0] != given:
+            shapes = self.symbol.infer_shape(**{name: named[name].shape for name in named})[1]
+            dtypes = self.symbol.infer_type(**{name: named[name].dtype for name in named})[1]
+            self._inferred = (
+                given,
+                [(s, np.dtype(d).name) for s, d in zip(shapes, dtypes, strict=True)],
+            )
+        return self._inferred[1]
 
     def forward(self, arguments: list[Any], statistics: list[Any], trained: list[bool]) -> Lease:
         inputs, weights = arguments[: len(self._inputs)], arguments[len(self._inputs) :]
@@ -104,7 +114,8 @@ class Executors:
             if wanted
         }
         requests = {name: "write" if name in gradients else "null" for name in arrays}
-        executor = self.symbol.bind(self._context, arrays, gradients, requests, statistics)
+        # A Custom operator's arrays all claim to be on the first CPU, so theirs is the context.
+        executor = self.symbol.bind(own_inputs[0].context, arrays, gradients, requests, statistics)
         return Bound(executor, own_inputs, [gradients.get(name) for name in arrays], signature)
 
     def _gradient(self, name: str, array: Any) -> Any:
@@ -117,7 +128,7 @@ class Executors:
         return self._weight_gradients[name]
 
     def _like(self, array: Any) -> Any:
-        return self._mx.nd.empty(array.shape, self._context, array.dtype)
+        return self._mx.nd.empty(array.shape, array.context, array.dtype)
 
     def _address(self, array: Any) -> int | None:
         pointer = ctypes.c_void_p()

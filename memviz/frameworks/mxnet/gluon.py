@@ -1,14 +1,17 @@
 """A Gluon block that trains under a plan. Importing this module imports MXNet.
 
-Gluon ignores recomputation marks, and only MXNet's executor honours them. So while autograd records,
+Gluon ignores recomputation marks, and only the executor honours them. So while autograd records,
 the whole block runs as one Custom operator with an executor inside. The engine then orders it
 against the optimizer like any other operator, and gradients reach weights and inputs as usual.
 """
 
 import itertools
+import json
 import warnings
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from memviz.core.errors import PlanError
 from memviz.core.plan import Plan
@@ -26,9 +29,20 @@ from memviz.frameworks.mxnet.source import (
 mx = import_mxnet()
 
 _OPERATOR = "memviz_planned_block"
+_TOKEN = ((1, 1), "float32")
+"""The last output, which only the turnstile reads."""
 _KEYS = itertools.count()
 _EXECUTORS: "weakref.WeakValueDictionary[str, Executors]" = weakref.WeakValueDictionary()
 """A Custom operator takes only text, so it finds its executors by a key."""
+
+
+class _Known(NamedTuple):
+    """The block on one device, for one nesting of its inputs."""
+
+    key: str
+    executors: Executors
+    context: Any
+    output_nesting: Any
 
 
 class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
@@ -37,7 +51,7 @@ class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
     def __init__(self, block: Any, plan: Plan) -> None:
         super().__init__(prefix="")
         self.block, self.plan = block, plan
-        self._known: dict[Any, tuple[str, Executors, Any]] = {}
+        self._known: dict[Any, _Known] = {}
         try:
             self.document([0] * len(input_names(block)), cuda=False)
         except PlanError:
@@ -65,45 +79,78 @@ class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
                 stacklevel=3,
             )
             return self.block(*inputs)
-        if not (mx.autograd.is_recording() and mx.autograd.is_training()):
-            return self.block(*inputs)
+        if mx.autograd.is_recording() and mx.autograd.is_training():
+            return self._train(inputs, arrays, layout)
+        outputs = self.block(*inputs)
+        for known in self._known.values():
+            if known.executors.open_calls:  # their executors read the weights again
+                _restore_layouts(self._held(known.executors, known.context))
+        return outputs
 
+    def _train(self, inputs: tuple[Any, ...], arrays: list[Any], layout: Any) -> Any:
         context, weights = arrays[0].context, self.block.collect_params()
         if any(each._deferred_init for each in weights.values()):
             with mx.autograd.pause():  # only a forward pass completes Gluon's deferred shapes
                 self.block(*inputs)
-        identity = (repr(layout), context)
-        if identity not in self._known:
+        if (identity := (repr(layout), context)) not in self._known:
             document, nesting = self.document(layout, cuda=context.device_type == "gpu")
-            key, executors = str(next(_KEYS)), Executors(document, len(arrays), context)
-            _EXECUTORS[key], self._known[identity] = executors, (key, executors, nesting)
-        key, executors, nesting = self._known[identity]
+            executors = _EXECUTORS[key := str(next(_KEYS))] = Executors(
+                document, len(arrays), context
+            )
+            self._known[identity] = _Known(key, executors, context, nesting)
+        key, executors, _, nesting = self._known[identity]
 
-        fed = [arrays[index] for index in executors.used_inputs]
+        fed = [_plainly_laid_out(arrays[index].as_nd_ndarray()) for index in executors.used_inputs]
+        held = self._held(executors, context)
+        _restore_layouts(held)
         trained = [
             *map(_is_recorded, fed),
             *(weights[name].grad_req != "null" for name in executors.weights),
         ]
-        operands = [
-            *fed,
-            *(weights[name].data(context) for name in executors.weights + executors.statistics),
-        ]
-        outputs = mx.nd.Custom(
-            *(each.as_nd_ndarray() for each in operands),
-            executors.turn,
-            op_type=_OPERATOR,
-            key=key,
-            trained="".join("01"[each] for each in trained),
+        # Inferred here, because inferring within the operator's own inference corrupts that.
+        arguments, statistics = [*fed, *held][: len(trained)], held[len(executors.weights) :]
+        turnstile = executors.turnstile
+        states = [(each.shape, np.dtype(each.dtype).name) for each in (*statistics, turnstile.turn)]
+        described = json.dumps([trained, [*executors.results(arguments), _TOKEN], states])
+        entrance = turnstile.entrance(dict(zip(executors.statistics, statistics, strict=True)))
+        *outputs, token = mx.nd.Custom(
+            *arguments, entrance, *statistics, turnstile.turn, op_type=_OPERATOR, key=key, described=described
         )
-        outputs = outputs if isinstance(outputs, list) else [outputs]
+        outputs = turnstile.exit(outputs, token)
         outputs = [each.as_np_ndarray() for each in outputs] if mx.is_np_array() else outputs
         return mx.gluon.block._regroup(outputs, nesting)
+
+    def _held(self, executors: Executors, context: Any) -> list[Any]:
+        weights = self.block.collect_params()
+        return [
+            weights[name].data(context).as_nd_ndarray()
+            for name in executors.weights + executors.statistics
+        ]
 
     def export(self, *arguments: Any, **options: Any) -> Any:
         return self.block.export(*arguments, **options)
 
     def _collect_params_with_prefix(self, prefix: str = "") -> Any:
         return self.block._collect_params_with_prefix(prefix)
+
+
+def _may_be_reordered(array: Any) -> bool:
+    """MKL-DNN leaves arrays in layouts of its own, and prediction does so to weights.
+
+    A Custom operator would get a converted copy that is freed before it runs. Arithmetic writes
+    the plain layout.
+    """
+    return bool(array.context.device_type == "cpu" and array.ndim > 1 and array.dtype == np.float32)
+
+
+def _plainly_laid_out(array: Any) -> Any:
+    return array * 1 if _may_be_reordered(array) else array
+
+
+def _restore_layouts(weights: list[Any]) -> None:
+    with mx.autograd.pause():
+        for weight in filter(_may_be_reordered, weights):
+            mx.nd.negative(mx.nd.negative(weight), out=weight)
 
 
 def _is_recorded(array: Any) -> bool:
@@ -121,21 +168,23 @@ class _Call(mx.operator.CustomOp):  # type: ignore[misc, name-defined]
     def __init__(self, executors: Executors, trained: list[bool]) -> None:
         self._executors, self._trained = executors, trained
         self._lease: Lease | None = None
+        executors.open_calls.add(self)
 
     def forward(self, is_train: bool, req: Any, in_data: Any, out_data: Any, aux: Any) -> None:
-        self._lease = self._executors.forward(in_data, aux[:-1], self._trained)
-        self._deliver(self._lease.executor.outputs, out_data, req)
+        self._lease = self._executors.forward(in_data[:-1], aux[:-1], self._trained)
+        self._deliver([*self._lease.executor.outputs, None], out_data, req)
 
     def backward(
         self, req: Any, out_grad: Any, in_data: Any, out_data: Any, in_grad: Any, aux: Any
     ) -> None:
         lease, self._lease = self._lease, None
+        self._executors.open_calls.discard(self)
         if lease is None:
             raise PlanError(
                 "A planned block frees its feature maps in backward: retain_graph cannot work."
             )
-        lease.executor.backward(out_grad)
-        self._deliver(lease.gradients, in_grad, req)
+        lease.executor.backward(out_grad[:-1])
+        self._deliver([*lease.gradients, None], in_grad, req)
         for statistic in lease.executor.aux_arrays:
             statistic.wait_to_read()
 
@@ -148,26 +197,27 @@ class _Call(mx.operator.CustomOp):  # type: ignore[misc, name-defined]
 
 @mx.operator.register(_OPERATOR)
 class _Description(mx.operator.CustomOpProp):  # type: ignore[misc, name-defined]
-    def __init__(self, key: str, trained: str) -> None:
+    def __init__(self, key: str, described: str) -> None:
         super().__init__(need_top_grad=True)
-        self._executors, self._trained = _EXECUTORS[key], [each == "1" for each in trained]
+        self._executors = _EXECUTORS[key]
+        self._trained, self._results, self._states = json.loads(described)
 
     def list_arguments(self) -> list[str]:
-        return [f"argument{index}" for index in range(len(self._trained))]
+        return [f"argument{index}" for index in range(len(self._trained) + 1)]
 
     def list_auxiliary_states(self) -> list[str]:
-        return [f"state{index}" for index in range(len(self._executors.statistics) + 1)]
+        return [f"state{index}" for index in range(len(self._states))]
 
     def list_outputs(self) -> list[str]:
-        return [f"output{index}" for index in range(len(self._executors.symbol))]
+        return [f"output{index}" for index in range(len(self._results))]
 
-    def infer_shape(self, in_shape: list[Any]) -> tuple[Any, Any, Any]:
-        outputs, statistics = self._executors.infer("shape", map(tuple, in_shape))
-        return in_shape, outputs, [*statistics, (1,)]
+    def infer_shape(self, in_shape: list[Any]) -> tuple[Any, ...]:
+        return in_shape, *([shape for shape, _ in each] for each in (self._results, self._states))
 
-    def infer_type(self, in_type: list[Any]) -> tuple[Any, Any, Any]:
-        outputs, statistics = self._executors.infer("type", in_type)
-        return in_type, outputs, [*statistics, self._executors.turn.dtype]
+    def infer_type(self, in_type: list[Any]) -> tuple[Any, ...]:
+        return in_type, *(
+            [np.dtype(name).type for _, name in each] for each in (self._results, self._states)
+        )
 
     def declare_backward_dependency(self, out_grad: Any, in_data: Any, out_data: Any) -> Any:
         return out_grad + in_data  # so that the optimizer waits until the weights have been read

@@ -109,7 +109,7 @@ def _bind(step: Step, batch: int) -> tuple[Any, str]:
         if match := re.search(r"Operator (\S+) is non-differentiable", cause):
             layer = next(node.name for node in step.network.nodes if node.op == match[1])
             raise ModelError(
-                f"Layer {layer!r} ({match[1]}) has no gradient, so the model cannot be trained. End "
+                f"Layer {layer!r} ({match[1]}) has no gradient, so the model cannot train. End "
                 "it before that layer (until=, --until), or ask for inference (training=False, "
                 "--inference)."
             ) from None

@@ -119,7 +119,7 @@ def _block_document(block: Any, names: list[str]) -> Document:
 
 
 def call_block(block: Any, names: list[Any]) -> tuple[Document, Any]:
-    """A block's graph on variables of these names, which may be nested, and its outputs' nesting."""
+    """A block's graph on variables of these (maybe nested) names, and its outputs' nesting."""
     mx, kind = import_mxnet(), type(block).__name__
     if not isinstance(block, mx.gluon.HybridBlock):
         raise ModelError(f"{kind} is not a HybridBlock, so it has no graph. Derive it from one.")

@@ -24,7 +24,7 @@ def box(children: list[Any], css: str, kind: Any = widgets.HBox) -> Any:
 
 
 class SliderRow:
-    """A slider with a caption. It is dimmed, one stop past its end, where no stop is the plan."""
+    """A slider with a caption. It is dimmed where none of its stops is the plan."""
 
     def __init__(self, name: str) -> None:
         self.slider = widgets.IntSlider(description=name, readout=False, max=0, tooltip=name)
@@ -32,9 +32,9 @@ class SliderRow:
         self.widget = box([self.slider, self._caption], "memviz-row")
 
     def show(self, position: int | None, count: int, caption: str) -> None:
-        with self.slider.hold_sync():
-            self.slider.max = max(count - (position is not None), 0)
-            self.slider.value = count if position is None else position
+        self.slider.max = max(count - 1, 0)
+        if position is not None:
+            self.slider.value = position
         self._caption.value = escape(caption)
         (self.widget.add_class if position is None else self.widget.remove_class)("memviz-off")
 
@@ -118,13 +118,12 @@ class Controls:
         self.batch.value, self.dtype.value = state.batch, state.dtype
 
     def _move_stage(self, stage: Stage, position: int) -> None:
-        if position < len(options := stops(stage)):
-            self._exploration.set_segments(stage.name, options[position])
+        self._exploration.set_segments(stage.name, stops(stage)[position])
 
     def _move_budget(self, position: int) -> None:
         if position == 0:
             self._exploration.set_strategy(SLIDERS)
-        elif position <= len(self._exploration.frontier):
+        else:
             self._exploration.set_point(position - 1)
 
     def _on(self, control: Any, edit: Callable[[Any], object]) -> None:

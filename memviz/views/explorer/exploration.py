@@ -28,7 +28,7 @@ _ONE_GESTURE_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class State:
-    """Plans are made on the graph as it was given. Batch and dtype only change how they are shown."""
+    """Plans are made on the graph as it was given. Batch and dtype change only the view."""
 
     plan: Plan
     recipe: tuple[str, ...]

@@ -87,7 +87,8 @@ def _frontier(exploration: Exploration) -> str:
     return (
         '<svg viewBox="0 0 240 122" role="img" aria-label="Peak against recomputation">'
         f'<path d="M{left} {top}V{bottom}H{right}" fill="none" stroke="var(--mv-rule)"/>'
-        f'<path d="M{" ".join(place(*curve[0]))}{steps}" fill="none" stroke="var(--mv-accent)" stroke-width="1.5"/>'
+        f'<path d="M{" ".join(place(*curve[0]))}{steps}" fill="none" '
+        'stroke="var(--mv-accent)" stroke-width="1.5"/>'
         f"{dot(exploration.pinned, 'pinned')}{dot(profile, 'ink')}"
         f'<text x="{left - 6}" y="{top + 4}" text-anchor="end">{format_size(highest)}</text>'
         f'<text x="{left - 6}" y="{bottom + 3}" text-anchor="end">0</text>'

@@ -1,4 +1,4 @@
-"""The graph as boxes and arrows. Graphviz lays it out; matplotlib draws it like any other figure."""
+"""The graph as boxes and arrows. Graphviz lays it out; matplotlib draws it like any figure."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -68,6 +68,7 @@ def diagram(
     margin = max(figure_width - width, 0.1) / 2
     ax.set(xlim=(-margin, width + margin), ylim=(-0.03, height + 0.03), aspect="equal")
     ax.set_axis_off()
+    ax.set_anchor("S")
     fates = {box.fate for box in folded.boxes}
     handles: list[Any] = [
         Patch(color=FATE_COLOURS[f][0], label=f, lw=0) for f in FATE_COLOURS if f in fates

@@ -53,7 +53,7 @@ def sizes(graph: Graph, plan: Plan | None = None, *, ax: Axes | None = None) -> 
 
 @styled()
 def timeline(profile: Profile | Graph, ax: Axes | None = None, *, view: str = "stack") -> Axes:
-    """Every tensor's lifetime: stacked up to the memory curve, or with `view="pool"` in its block."""
+    """Every tensor's lifetime: stacked up to the memory curve, or in its block of the `pool`."""
     require_choice("view", view, ("stack", "pool"))
     profile = _as_profile(profile)
     ax = axes_for(ax, profile.tensors())

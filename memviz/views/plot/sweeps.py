@@ -22,7 +22,7 @@ _MOST_TICKS = 9
 
 @styled()
 def sweep(table: pd.DataFrame, *, capacity: Size | None = None, ax: Axes | None = None) -> Axes:
-    """Memory against the one thing that was swept. With a capacity, the total that must fit in it."""
+    """Memory against the one thing that was swept. With a capacity, the total that must fit."""
     [swept] = _swept(table, 1)
     ax = axes_for(ax, table)
     figure = "peak_bytes" if capacity is None else "total_bytes"
@@ -70,9 +70,8 @@ def heatmap(table: pd.DataFrame, *, capacity: Size | None = None, ax: Axes | Non
     scale = bytes_axis(ax.yaxis, "", grid.to_numpy().max())
     unit, values = ax.get_ylabel(), grid.to_numpy() / scale
     cells = ax.pcolormesh(values, cmap="cividis", norm=LogNorm(), edgecolors="face", linewidth=0.7)
-    bar = ax.figure.colorbar(
-        cells, ax=ax, pad=0.02, label=f"Predicted {figure.removesuffix('_bytes')}{unit}"
-    )
+    label = f"Predicted {figure.removesuffix('_bytes')}{unit}"
+    bar = ax.figure.colorbar(cells, cax=ax.inset_axes((1.03, 0, 0.035, 1)), label=label)
     plain_log_ticks(bar.ax.yaxis)
     for axis, name, ticks in ((ax.xaxis, columns, grid.columns), (ax.yaxis, rows, grid.index)):
         every = -(-len(ticks) // _MOST_TICKS)

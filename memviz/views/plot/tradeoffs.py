@@ -21,7 +21,7 @@ def frontier(
     profile: Profile | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """`mv.frontier`'s curve and lower bound, with the strategies of `mv.compare` and one profile."""
+    """`mv.frontier`'s curve and lower bound, with `mv.compare`'s strategies and one profile."""
     cost = "slowdown" if "slowdown" in points else "recompute"
     rivals = (
         pd.DataFrame(columns=points.columns)

@@ -1,0 +1,42 @@
+"""Timing, binding and printing."""
+
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import mxnet as mx
+
+T = TypeVar("T")
+
+
+def timed(work: Callable[[], T]) -> tuple[T, float]:
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
+
+
+def median_seconds(work: Callable[[T], object], cases: Iterable[T]) -> float:
+    return statistics.median(timed(lambda case=case: work(case))[1] for case in cases)
+
+
+def simple_bind(symbol: Any, inputs: Mapping[str, Sequence[int]]) -> Any:
+    fed = {*inputs, "softmax_label"}
+    requests = {name: "null" if name in fed else "write" for name in symbol.list_arguments()}
+    return symbol.simple_bind(mx.cpu(), grad_req=requests, **inputs)
+
+
+def engine_mib(symbol: Any, inputs: Mapping[str, Sequence[int]]) -> int:
+    return int(re.findall(r"Total (\d+) MB", simple_bind(symbol, inputs).debug_str())[0])
+
+
+def heading(*columns: str) -> None:
+    print()
+    row(*columns)
+    print("|---" * len(columns) + "|")
+
+
+def row(*cells: object) -> None:
+    print(
+        "|", " | ".join(f"{c:,}" if isinstance(c, int) else str(c) for c in cells), "|", flush=True
+    )

@@ -1,0 +1,54 @@
+"""From a key press on a slider to the painted timeline, against an empty round trip to the kernel."""
+
+import statistics
+import tempfile
+from pathlib import Path
+
+from playwright.sync_api import Locator, expect
+
+from benchmarks.common import heading, row
+from tools.browser import close, jupyterlab, slider
+
+ECHO = """
+import ipywidgets as w
+ping, pong = w.IntSlider(), w.HTML()
+w.dlink((ping, "value"), (pong, "value"), str)
+w.VBox([ping, pong]).add_class("echo")
+"""
+# From the key press, through the first change that the kernel's answer makes, to the next frame.
+WATCH = """element => {
+  window.latency = new Promise(done => {
+    let start;
+    document.addEventListener("keydown", () => (start = performance.now()), {capture: true, once: true});
+    const watcher = new MutationObserver(() => {
+      watcher.disconnect();
+      requestAnimationFrame(() => done(performance.now() - start));
+    });
+    watcher.observe(element, {attributeFilter: ["data-peak"], childList: true, subtree: true});
+  });
+}"""
+
+
+def milliseconds(handle: Locator, watched: Locator) -> float:
+    times = []
+    for _ in range(12):
+        handle.focus()
+        handle.page.wait_for_timeout(400)
+        watched.evaluate(WATCH)
+        handle.press("ArrowRight")
+        times.append(handle.page.evaluate("window.latency"))
+    return statistics.median(times)
+
+
+heading("Network", "Slider to paint", "Empty round trip", "Ratio")
+with tempfile.TemporaryDirectory() as home, jupyterlab(Path(home)) as lab:
+    for name in ("resnet-200", "resnet-1000", "lstm-1000"):
+        page = lab.run(ECHO, f"import memviz as mv\nmv.explore({name!r})")
+        explorer = page.locator(".memviz")
+        expect(slider(explorer, "budget")).to_contain_text("no limit", timeout=900_000)
+        empty = milliseconds(page.locator(".echo .noUi-handle"), page.locator(".echo .widget-html"))
+        ours = milliseconds(
+            slider(explorer, "stage3").locator(".noUi-handle"), explorer.locator("canvas")
+        )
+        row(name, f"{ours:.0f} ms", f"{empty:.0f} ms", f"{ours / empty:.1f}")
+        close(page)
