@@ -8,6 +8,17 @@ import memviz as mv
 from benchmarks.common import engine_mib, heading, row, timed
 from memviz.core.files import bundled, read_json
 
+
+def products_recomputed(graph: mv.Graph, mib: int) -> str:
+    """The share of convolution and dense FLOPs that run twice within that memory."""
+    if mv.simulate(graph).peak_bytes >> 20 <= mib:
+        return "0%"
+    within = mv.simulate(graph, mv.search_plan(graph, (mib + 1) << 20, progress=False))
+    kinds = [each.kind for each in graph.topology.forward]
+    products = graph.flops * np.isin(kinds, ["Convolution", "FullyConnected"])
+    return f"{products[within.rerun].sum() / products.sum():.0%}"
+
+
 memonger = read_json(bundled("data") / "memonger.json")["mib"]
 heading(
     "Network",
@@ -25,17 +36,13 @@ for name in sys.argv[1:] or memonger:
         engine_mib(mv.apply(symbol, least, device="cpu"), inputs),
         mv.simulate(graph).peak_bytes >> 20,
     )
-    within = mv.simulate(graph, mv.search_plan(graph, (memonger[name] + 1) << 20, progress=False))
-    products = graph.flops * np.isin(
-        [each.kind for each in graph.topology.forward], ["Convolution", "FullyConnected"]
-    )
-    share = products[within.rerun].sum() / products.sum()
+    bound = mv.lower_bound(graph) >> 20
     row(
         name,
         plain,
         memonger[name],
         ours,
-        mv.lower_bound(graph) >> 20,
+        bound,
         f"{seconds:.0f} s",
-        f"{share:.1%}",
+        products_recomputed(graph, memonger[name]),
     )

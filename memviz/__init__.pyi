@@ -18,6 +18,7 @@ from .core.table import Table as Table
 from .core.units import format_size as format_size
 from .core.units import parse_size as parse_size
 from .core.workload import Workload as Workload
+from .measuring.harness import auto_device as auto_device
 from .measuring.harness import calibrate as calibrate
 from .measuring.harness import measure as measure
 from .measuring.harness import measure_each as measure_each

@@ -126,7 +126,7 @@ def test_unknown_operators_are_named_together_and_both_ways_out_work(content, wr
     (tmp_path / "operators.py").write_text(CUSTOM_MODULE)
     mv.models.import_registrations(str(tmp_path / "operators.py"))
     assert peak_mib(only_custom) == engine.pool_mib(
-        sym.load_json(json.dumps(json.loads(only_custom.read_text()))), ROWS
+        sym.load_json(json.dumps(json.loads(only_custom.read_text()), ensure_ascii=False)), ROWS
     )
 
 

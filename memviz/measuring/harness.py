@@ -105,6 +105,11 @@ def calibrate(model: Any, inputs: Any = None, **settings: Unpack[Settings]) -> G
     return bench.graph
 
 
+def auto_device() -> str:
+    """What `device="auto"` means on this machine: `cpu` or `cuda:0`."""
+    return dispatch.choose_device("auto")[0].label
+
+
 class Bench:
     """A workload on a device, ready to run under any plan."""
 

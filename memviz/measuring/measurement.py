@@ -3,17 +3,19 @@
 import statistics
 from dataclasses import dataclass, field
 from html import escape
-from typing import Literal
+from typing import Annotated, Literal
 
+import msgspec
 import pandas as pd
 
 from memviz.core.files import FilePath, open_record, read_json, save_record
 from memviz.core.graph import Timing
 from memviz.core.plan import Plan
 from memviz.core.table import Table
-from memviz.core.units import format_size
+from memviz.core.units import MOST_BYTES, format_size
 
 Status = Literal["ok", "refused", "out of memory", "crashed", "timed out"]
+Bytes = Annotated[int, msgspec.Meta(ge=-MOST_BYTES, le=MOST_BYTES)]
 
 POOL, WORKSPACE = "pool", "workspace"
 
@@ -24,16 +26,16 @@ class Run:
 
     plan: Plan
     recompute: float
-    predicted: dict[str, int]
+    predicted: dict[str, Bytes]
     """Bytes by part: what stays resident, then the pool."""
-    unallocated_bytes: int = 0
+    unallocated_bytes: Bytes = 0
     """Predicted: of the pool, what the engine counts but never allocates."""
     predicted_slowdown: float | None = None
     status: Status = "ok"
     problem: str = ""
-    measured: dict[str, int] = field(default_factory=dict)
+    measured: dict[str, Bytes] = field(default_factory=dict)
     """The allocator's bytes for the same parts, and for the kernels' workspace."""
-    process_bytes: int | None = None
+    process_bytes: Bytes | None = None
     """How much the process's resident set, or the memory in use on the card, grew."""
     step_times: tuple[float, ...] = ()
 

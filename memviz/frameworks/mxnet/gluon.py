@@ -114,7 +114,13 @@ class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
         described = json.dumps([trained, [*executors.results(arguments), _TOKEN], states])
         entrance = turnstile.entrance(dict(zip(executors.statistics, statistics, strict=True)))
         *outputs, token = mx.nd.Custom(
-            *arguments, entrance, *statistics, turnstile.turn, op_type=_OPERATOR, key=key, described=described
+            *arguments,
+            entrance,
+            *statistics,
+            turnstile.turn,
+            op_type=_OPERATOR,
+            key=key,
+            described=described,
         )
         outputs = turnstile.exit(outputs, token)
         outputs = [each.as_np_ndarray() for each in outputs] if mx.is_np_array() else outputs

@@ -94,6 +94,7 @@ def complete_shapes(network: Network, given: Mapping[int, Shape]) -> dict[Entry,
             )
     try:
         shapes = network.infer_shapes(given)
+        _check_reshapes(network, shapes)
     except ShapeError as error:
         described = (f"{network.nodes[at].name} = {format_shape(s)}" for at, s in given.items())
         raise ShapeError(f"With {listing(described, most=4)}, {error}.") from None
@@ -113,6 +114,18 @@ def complete_shapes(network: Network, given: Mapping[int, Shape]) -> dict[Entry,
         "shape depends on the data's values. Give larger inputs, or end the model before it "
         "(until=, --until)."
     )
+
+
+def _check_reshapes(network: Network, shapes: Mapping[Entry, Shape | None]) -> None:
+    """MXNet's inference lets a reshape change the number of elements; only running it fails."""
+    for position, node in enumerate(network.nodes):
+        if node.op == "Reshape":
+            before, after = shapes.get(node.inputs[0]), shapes.get((position, 0))
+            if before and after and math.prod(before) != math.prod(after):
+                raise ShapeError(
+                    f"layer {node.name!r} cannot reshape {format_shape(before)} "
+                    f"to {format_shape(after)}"
+                )
 
 
 def _missing(network: Network, positions: list[int]) -> ShapeError:

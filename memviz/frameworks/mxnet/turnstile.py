@@ -45,4 +45,6 @@ class Turnstile:
             if source is None:
                 source = nd.zeros((1, mean.size), mean.context, mean.dtype)
                 source.attach_grad()
-        return nd.BatchNorm(source, nothing, nothing, mean, variance, fix_gamma=False, use_global_stats=True)
+        return nd.BatchNorm(
+            source, nothing, nothing, mean, variance, fix_gamma=False, use_global_stats=True
+        )

@@ -131,7 +131,7 @@ class Timeline {
   showLegend(colours, view, theme) {
     const keys = this.names.uses.map((use, at) => [use.label, colours[at]]);
     keys.push([view === "pool" ? "idle" : "no plan", theme.ghost]);
-    if (this.frame.pinned) keys.push(["pinned", theme.pinned]);
+    if (this.frame.pinned && view !== "pool") keys.push(["pinned", theme.pinned]);
     this.legend.replaceChildren();
     for (const [textContent, colour] of keys) {
       add(this.legend, "span", "", { textContent }).style.setProperty("--swatch", colour);

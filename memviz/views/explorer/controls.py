@@ -13,6 +13,8 @@ from memviz.planning.placement import KEEP_EVERYTHING, stops
 from memviz.sizing.gpus import gpus
 from memviz.views.explorer.exploration import CUSTOM, SLIDERS, STRATEGIES, SUBLINEAR, Exploration
 
+_NO_CARD = "none"
+
 Change = Callable[[Callable[[], object]], None]
 """Runs an edit of the exploration, then shows the result or the error."""
 
@@ -45,15 +47,15 @@ class Controls:
         graph = exploration.graph
         self.stages = {stage.name: SliderRow(stage.name) for stage in exploration.stages}
         self.budget, self.threshold = SliderRow("budget"), SliderRow("threshold")
-        self.strategy = widgets.Dropdown(description="strategy", layout={"width": "230px"})
-        self.batch = widgets.IntText(description="batch", layout={"width": "170px"})
+        self.strategy = widgets.Dropdown(description="strategy", layout={"width": "215px"})
+        self.batch = widgets.IntText(description="batch", layout={"width": "165px"})
         self.batch.disabled, self.batch.tooltip = bool(graph.fixed_batch), graph.fixed_batch or None
         self.dtype = widgets.Dropdown(
-            options=PRECISIONS, description="dtype", layout={"width": "170px"}
+            options=PRECISIONS, description="dtype", layout={"width": "165px"}
         )
-        self.capacity = widgets.Dropdown(description="GPU", layout={"width": "230px"})
-        self._cards = [("none", None), *((name, name) for name in gpus().index)]
-        if exploration.state.capacity not in dict(self._cards).values():
+        self.capacity = widgets.Dropdown(description="GPU", layout={"width": "215px"})
+        self._cards = [(_NO_CARD, _NO_CARD), *((name, name) for name in gpus().index)]
+        if exploration.state.capacity not in (None, *gpus().index):
             self._cards.append((str(exploration.state.capacity), exploration.state.capacity))
         self.capacity.options = self._cards
 
@@ -64,7 +66,9 @@ class Controls:
         self._on(self.strategy, exploration.set_strategy)
         self._on(self.batch, exploration.set_batch)
         self._on(self.dtype, exploration.set_dtype)
-        self._on(self.capacity, exploration.set_capacity)
+        self._on(
+            self.capacity, lambda card: exploration.set_capacity(None if card == _NO_CARD else card)
+        )
 
         sliders = [row.widget for row in self.stages.values()]
         others = [
@@ -114,7 +118,7 @@ class Controls:
         options = (*STRATEGIES, CUSTOM) if state.strategy == CUSTOM else STRATEGIES
         if self.strategy.options != options:
             self.strategy.options = options
-        self.strategy.value, self.capacity.value = state.strategy, state.capacity
+        self.strategy.value, self.capacity.value = state.strategy, state.capacity or _NO_CARD
         self.batch.value, self.dtype.value = state.batch, state.dtype
 
     def _move_stage(self, stage: Stage, position: int) -> None:

@@ -79,13 +79,14 @@ function colourize(scene, { owners, columns, rows }) {
   const image = new ImageData(columns, rows);
   const pixels = new Uint32Array(image.data.buffer);
   const { uses, bytes } = scene.frame;
-  const [plain, edge, lit] = [0, 0.4, 0.6].map((by) => scene.colours.map((c) => packed(c, by)));
+  const shades = [0, 0.16, 0.4, 0.6].map((by) => scene.colours.map((each) => packed(each, by)));
+  const [edge, lit] = shades.slice(2);
   const outlined = (3 * scene.ratio * (scene.top - scene.bottom)) / rows;
   for (let at = 0; at < owners.length; at++) {
     const entry = owners[at];
     if (entry < 0) continue;
     const isEdge = bytes[entry] > outlined && owners[at - columns] !== entry;
-    const colour = (entry === scene.selected ? lit : isEdge ? edge : plain)[uses[entry]];
+    const colour = (entry === scene.selected ? lit : isEdge ? edge : shades[entry & 1])[uses[entry]];
     const faded = scene.matches && !scene.matches[entry];
     pixels[at] = faded ? (colour & 0x00ffffff) | 0x30000000 : colour;
   }
@@ -187,7 +188,7 @@ function paint(canvas, scene) {
   const layer = new OffscreenCanvas(raster.columns, raster.rows);
   layer.getContext("2d").putImageData(colourize(scene, raster), 0, 0);
   pen.drawImage(layer, area.left, area.top, raster.columns / ratio, raster.rows / ratio);
-  if (frame.pinned) {
+  if (frame.pinned && scene.view !== "pool") {
     trace(frame.pinned);
     pen.strokeStyle = theme.pinned;
     pen.stroke();

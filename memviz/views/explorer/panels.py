@@ -11,7 +11,7 @@ from memviz.views.explorer.exploration import Exploration
 from memviz.views.palette import USE_COLOURS
 
 _LISTED = 8
-_CHART = {"left": 52, "right": 232, "top": 8, "bottom": 104}
+_CHART = {"left": 60, "right": 232, "top": 8, "bottom": 104}
 
 
 def text(words: str, css: str = "") -> str:

@@ -85,8 +85,8 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
         self._code_shown = False
         self._side.add_class("memviz-side")
         self._result.add_class("memviz-result")
-        views = box([box([self.canvas], "memviz-main", widgets.VBox), self._side], "memviz-columns")
-        rows = [self._summary, views, self.controls.widget, self._buttons()]
+        main = box([self.canvas, self.controls.widget], "memviz-main", widgets.VBox)
+        rows = [self._summary, box([main, self._side], "memviz-columns"), self._buttons()]
         super().__init__([*rows, self._message, self._code, self._result])
         self.add_class("memviz")
         self._show()

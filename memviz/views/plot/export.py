@@ -56,7 +56,11 @@ def _resized(figure: Figure, width: float, height: float | None) -> Iterator[Non
     own_width, own_height = figure.get_size_inches()
     if height is None:  # a drawing keeps its proportions; a plot needs room for its text
         drawing = all(ax.get_aspect() != "auto" for ax in figure.axes)
-        height = (own_height - _LEGEND_INCHES) * width / own_width + _LEGEND_INCHES if drawing else own_height
+        height = (
+            (own_height - _LEGEND_INCHES) * width / own_width + _LEGEND_INCHES
+            if drawing
+            else own_height
+        )
 
     def lay_out(size: tuple[float, float]) -> None:
         figure.set_size_inches(size, forward=False)
