@@ -21,7 +21,7 @@ lint: $(RUNS) $(CHECKS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 notebooks: $(RUNS) $(CHECKS)
 	$(BIN)/python tools/run_notebooks.py

@@ -1,4 +1,4 @@
-"""From a key press on a slider to the painted timeline, against an empty round trip to the kernel."""
+"""From a key press on a slider to the painted timeline, against an empty round trip."""
 
 import statistics
 import tempfile
@@ -19,7 +19,8 @@ w.VBox([ping, pong]).add_class("echo")
 WATCH = """element => {
   window.latency = new Promise(done => {
     let start;
-    document.addEventListener("keydown", () => (start = performance.now()), {capture: true, once: true});
+    const pressed = () => (start = performance.now());
+    window.addEventListener("keydown", pressed, {capture: true, once: true});
     const watcher = new MutationObserver(() => {
       watcher.disconnect();
       requestAnimationFrame(() => done(performance.now() - start));

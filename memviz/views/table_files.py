@@ -53,7 +53,7 @@ def to_latex(table: pd.DataFrame) -> str:
 
 def _to_csv(table: pd.DataFrame) -> str:
     flat = _flattened(table).rename(columns=_as_text)
-    texts = flat.select_dtypes(object).map(_as_text)
+    texts = flat.select_dtypes(exclude=["number", "bool"]).map(_as_text)
     return flat.assign(**{str(name): texts[name] for name in texts}).to_csv(
         index=False, lineterminator="\n"
     )
