@@ -37,6 +37,7 @@ EFFORTS = {
     "thorough": Effort(3_000_000, pairs=8, rounds=64, rungs=64),
 }
 _USUAL_OPERATORS = 1_500
+_RUGGED = 1.35
 
 
 def search_plan(
@@ -113,6 +114,10 @@ class Search:
 
     def find_least(self) -> None:
         self.anneal(0, 0.85)
+        # A pool that still wastes much is a rugged one, on which a second try usually pays.
+        least = simulate(self._graph, self.plan_of(self._populations[-1].best(0)))
+        if least.peak_bytes > _RUGGED * least.live_bytes:
+            self.anneal(0, 0.85)
         self.anneal(self._populations[-1].best(0).peak, 0.15)
 
     def anneal(self, budget: int, share: float) -> None:
