@@ -1,6 +1,7 @@
 """From a key press on a slider to the painted timeline, against an empty round trip."""
 
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
@@ -43,9 +44,10 @@ def milliseconds(handle: Locator, watched: Locator) -> float:
 
 heading("Network", "Slider to paint", "Empty round trip", "Ratio")
 with tempfile.TemporaryDirectory() as home, jupyterlab(Path(home)) as lab:
-    for name in ("resnet-200", "resnet-1000", "lstm-1000"):
+    for name in sys.argv[1:] or ("resnet-200", "resnet-1000", "lstm-1000"):
         page = lab.run(ECHO, f"import memviz as mv\nmv.explore({name!r})")
         explorer = page.locator(".memviz")
+        # The frontier's search would compete for the cores.
         expect(slider(explorer, "budget")).to_contain_text("no limit", timeout=900_000)
         empty = milliseconds(page.locator(".echo .noUi-handle"), page.locator(".echo .widget-html"))
         ours = milliseconds(

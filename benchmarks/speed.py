@@ -1,6 +1,7 @@
 """The simulation and the quick search, against binding."""
 
 import resource
+import sys
 
 import mxnet as mx
 
@@ -37,12 +38,12 @@ for name, seconds, plan in (
     ratio = f"{seconds / bind:.1f}" if seconds >= bind else f"1/{bind / seconds:.0f}"
     row(name, f"{1000 * seconds:,.2f} ms", ratio, "" if plan is None else by_binding(plan))
 
-heading("Network", "Operators", "Trace", "Quick search", "Plain (MiB)", "Planned (MiB)")
-for name in ("lstm-100", "lstm-1000"):
-    long, tracing = timed(lambda name=name: mv.zoo.graph(name))
+heading("Network", "Operators", "Quick search", "Plain (MiB)", "Planned (MiB)")
+for model in sys.argv[1:] or ("lstm-64", "lstm-1000"):
+    long = mv.trace(model)
     plan, searching = timed(lambda long=long: mv.search_plan(long, effort="quick", progress=False))
     peaks = (mv.simulate(long, each).peak_bytes >> 20 for each in (mv.Plan(), plan))
-    row(name, len(long.operators), f"{tracing:.0f} s", f"{searching:.1f} s", *peaks)
+    row(long.name, len(long.operators), f"{searching:.1f} s", *peaks)
 print(
     f"\nThis process held at most {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10:,} MiB."
 )

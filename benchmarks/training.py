@@ -1,9 +1,14 @@
 """Real training under three plans: memory and time, predicted against measured."""
 
+import sys
+
 import memviz as mv
 from benchmarks.common import heading, row
 
-for name, batch in (("resnet-50", 8), ("aognet-cifar", 64)):
+BATCHES = {"resnet-50": 8, "aognet-cifar": 64}
+
+for name in sys.argv[1:] or BATCHES:
+    batch = BATCHES[name]
     graph = mv.zoo.graph(name, batch=batch)
     plain = mv.simulate(graph).peak_bytes
     plans = {

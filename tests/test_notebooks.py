@@ -1,3 +1,5 @@
+import re
+
 import nbformat
 import pytest
 
@@ -13,7 +15,8 @@ def test_notebook_runs_quietly_at_reduced_sizes(path, tmp_path, monkeypatch):
         for cell in execute(path, tmp_path, reduced=True).cells
         for each in cell.get("outputs", ())
     ]
-    assert any("image/png" in each.get("data", ()) for each in outputs)
+    plots = re.findall(r"mv\.plot\.(?!save)\w+\(", path.read_text())
+    assert sum("image/png" in each.get("data", ()) for each in outputs) == len(plots)
     assert [each.text for each in outputs if each.get("name") == "stderr"] == []
 
 

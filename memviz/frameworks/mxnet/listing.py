@@ -15,8 +15,10 @@ from memviz.core.units import Shape
 from memviz.frameworks.mxnet.library import import_mxnet
 from memviz.frameworks.mxnet.step import Step
 
-LOG_SETTINGS = {"MXNET_MEM_PLAN_VERBOSE_LOGGING": "1"}
-"""Read once, when a process first binds."""
+LOG_SETTINGS = {
+    "MXNET_MEM_PLAN_VERBOSE_LOGGING": "1",  # read once, when a process first binds
+    "TZ": "UTC0",  # else each line's time stamp looks up the zone on disk
+}
 
 _LOGGED = re.compile(r": (?:node \d+ \S+$|\t\t(in|out)put (\d+): (\S+) \((\d+) KB\))", re.M)
 _PRINTED = re.compile(r"^(?:Variable:(.*)|Op:(\S+), Name=(.*)|\tcdep\[\d+\]=(.*))$", re.M)

@@ -67,8 +67,13 @@ _SETTINGS = {
 @contextmanager
 def styled() -> Iterator[None]:
     """These settings for a while. The user's own come back afterwards."""
-    with mpl.rc_context(_SETTINGS):
+    # Not `rc_context`: it would also undo the interactive mode that a notebook's first figure sets.
+    own = {key: mpl.rcParams[key] for key in _SETTINGS}
+    mpl.rcParams.update(_SETTINGS)
+    try:
         yield
+    finally:
+        mpl.rcParams.update(own)
 
 
 def looks_for(names: Iterable[str], special: Mapping[str, Look] | None = None) -> list[Look]:
