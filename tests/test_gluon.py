@@ -177,14 +177,26 @@ def test_several_inputs_and_outputs():
     np.testing.assert_allclose(*results, rtol=1e-5)
 
 
+def test_dropout_follows_the_seed():
+    def mask(seed):
+        mx.random.seed(seed)
+        net = nn.HybridSequential()
+        net.add(nn.Dense(64, bias_initializer="ones"), nn.Dropout(0.5))
+        net.initialize()
+        with autograd.record():
+            return (mv.apply(net, mv.Plan())(mx.nd.ones((4, 2))).asnumpy() == 0).tolist()
+
+    assert mask(1) == mask(1) != mask(2)
+
+
 def test_a_plan_for_another_block_is_refused_at_once(plan):
     with pytest.raises(mv.PlanError, match="3 Convolution where this one has 0"):
         mv.apply(nn.Dense(3), plan)
 
 
 def test_densenet_trains_in_under_half_its_plain_peak():
-    peaks = training_peaks("densenet121", [(8, 3, 224, 224)], ["static_alloc", "planned"])
-    assert peaks["planned"] < 0.5 * peaks["static_alloc"]
+    peaks = training_peaks("densenet121", [(8, 3, 224, 224)] * 2, ["imperative", "planned"])
+    assert peaks["planned"] < 0.5 * peaks["imperative"]
 
 
 def test_memory_stays_bounded_by_the_largest_shape():

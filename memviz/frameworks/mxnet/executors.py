@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,11 @@ from memviz.frameworks.mxnet.document import Document
 from memviz.frameworks.mxnet.library import import_mxnet
 from memviz.frameworks.mxnet.source import input_name
 from memviz.frameworks.mxnet.turnstile import Turnstile
+
+_WORKSPACES = "MXNET_CPU_TEMP_COPY"
+_BINDER = ThreadPoolExecutor(1, "memviz-bind")
+"""MXNet keeps workspaces and random generators for each thread, and an executor gets those of the
+thread that binds it. The caller's would deadlock, and a Custom operator's thread is anyone's."""
 
 
 @dataclass
@@ -54,6 +60,8 @@ class Executors:
         self._inputs = [input_name(index) for index in self.used_inputs]
         self.weights = [name for name in arguments if name not in self._inputs]
         self.statistics = self.symbol.list_auxiliary_states()
+        seed = self._mx.nd.random.randint(0, 1 << 30, ctx=context).asscalar()
+        _BINDER.submit(_prepare_thread, int(seed), context).result()
         self.turnstile = Turnstile(document, context)
         self._bound: list[Bound] = []
         self._weight_gradients: dict[str, Any] = {}
@@ -115,7 +123,8 @@ class Executors:
         }
         requests = {name: "write" if name in gradients else "null" for name in arrays}
         # A Custom operator's arrays all claim to be on the first CPU, so theirs is the context.
-        executor = self.symbol.bind(own_inputs[0].context, arrays, gradients, requests, statistics)
+        operands = (own_inputs[0].context, arrays, gradients, requests, statistics)
+        executor = _BINDER.submit(self.symbol.bind, *operands).result()
         return Bound(executor, own_inputs, [gradients.get(name) for name in arrays], signature)
 
     def _gradient(self, name: str, array: Any) -> Any:
@@ -136,3 +145,15 @@ class Executors:
             self._mx.base._LIB.MXNDArrayGetData(array.handle, ctypes.byref(pointer))
         )
         return pointer.value
+
+
+def _prepare_thread(seed: int, context: Any) -> None:
+    """A thread's first use of MXNet reads this setting: one workspace instead of four."""
+    chosen_by_user = _WORKSPACES in os.environ
+    os.environ.setdefault(_WORKSPACES, "1")
+    try:
+        mx = import_mxnet()
+        mx.random.seed(seed, context if context.device_type == "gpu" else mx.cpu())
+    finally:
+        if not chosen_by_user:
+            del os.environ[_WORKSPACES]

@@ -103,7 +103,9 @@ def measurement(result: Measurement, *, ax: Axes | None = None) -> Axes:
     ax.bar_label(bars, [format_size(n) for n in table["predicted_bytes"]], padding=3, size=7)
     ax.barh(rows + 0.19, measured, 0.36, color=OURS.colour, label=f"measured ({where})")
     bars = ax.barh(rows + 0.19, workspace, 0.36, measured, color=FAINT, label="kernels' workspace")
-    ax.bar_label(bars, [format_size(n) for n in table["measured_bytes"]], padding=3, size=7)
+    parts = table[["measured_bytes", "workspace_bytes"]].to_numpy()
+    labels = [f"{format_size(pool)}\n+ {format_size(rest)}" for pool, rest in parts]
+    ax.bar_label(bars, labels, padding=3, size=7)
     ax.set_yticks(rows, table.index)
     ax.set(xlim=(0, 1.3 * highest.max() / scale), ylim=(len(table) - 0.5, -0.5))
     ax.tick_params(axis="y", length=0)
