@@ -25,11 +25,12 @@ from memviz.frameworks.mxnet.source import (
     input_names,
     takes_optional_inputs,
 )
+from memviz.frameworks.mxnet.turnstile import DTYPE
 
 mx = import_mxnet()
 
 _OPERATOR = "memviz_planned_block"
-_TOKEN = ((1, 1), "float32")
+_TOKEN = ((1, 1), DTYPE)
 """The last output, which only the turnstile reads."""
 _KEYS = itertools.count()
 _EXECUTORS: "weakref.WeakValueDictionary[str, Executors]" = weakref.WeakValueDictionary()

@@ -9,8 +9,13 @@ sides of the call, and the engine orders it as it would the plain block.
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from memviz.frameworks.mxnet.document import Document
 from memviz.frameworks.mxnet.library import import_mxnet
+
+DTYPE = "float16"
+"""MKL-DNN passes over it. Its BatchNorm would grow every workspace to the largest yet needed."""
 
 
 class Turnstile:
@@ -27,8 +32,8 @@ class Turnstile:
     def entrance(self, statistics: Mapping[str, Any]) -> Any:
         """An operand for the call. Once it has its gradient, the statistics count as written."""
         pairs = ((statistics[mean], statistics[variance]) for mean, variance in self._statistics)
-        parts = [self._zero(None, *pair).astype("float32", copy=False) for pair in pairs]
-        return self._mx.nd.concat(*parts) * 1 if parts else self._one
+        parts = [self._zero(None, *pair).astype(DTYPE, copy=False) for pair in pairs]
+        return self._mx.nd.concat(*parts) if parts else self._one
 
     def exit(self, outputs: list[Any], token: Any) -> list[Any]:
         """The outputs plus zero, which takes its turn before any gradient reaches the call.
@@ -43,7 +48,9 @@ class Turnstile:
         with self._mx.autograd.pause():
             nothing = nd.zeros_like(mean)
             if source is None:
-                source = nd.zeros((1, mean.size), mean.context, mean.dtype)
+                source = nd.zeros(
+                    (1, mean.size), mean.context, mean.dtype if mean.dtype == np.float64 else DTYPE
+                )
                 source.attach_grad()
         return nd.BatchNorm(
             source, nothing, nothing, mean, variance, fix_gamma=False, use_global_stats=True
