@@ -79,6 +79,7 @@ def test_two_updates_with_a_gpus_momentum_equal_one_with_the_models():
         for _ in range(updates):
             bound.forward(is_train=True)
             bound.backward()
+        mx.nd.waitall()  # the executor does not tell the engine that it writes the statistics
         return bound.aux_dict["norm_moving_mean"].asnumpy()
 
     assert moving_mean(for_gpu, 2) == pytest.approx(moving_mean(symbol, 1), rel=1e-5)

@@ -26,6 +26,8 @@ def train(symbol, contexts, *, kvstore="local", part=0, weights=None, **fitting)
         initializer=mx.init.Xavier(),
         arg_params=arguments,
         aux_params=statistics,
+        # The executor does not tell the engine that it writes the statistics, so reading races.
+        batch_end_callback=lambda _: mx.nd.waitall(),
         **settings,
     )
     return {name: array.asnumpy() for group in module.get_params() for name, array in group.items()}
