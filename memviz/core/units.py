@@ -15,7 +15,6 @@ Shape = tuple[int, ...]
 Size = int | float | str
 
 MIB = 1 << 20
-GIB = 1 << 30
 MOST_BYTES = 1 << 56
 """No step may hold more: sums of bytes then stay exact in 64-bit integers."""
 MOST_AXES = 32

@@ -108,10 +108,10 @@ class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
             *map(_is_recorded, fed),
             *(weights[name].grad_req != "null" for name in executors.weights),
         ]
-        # Inferred here, because inferring within the operator's own inference corrupts that.
         arguments, statistics = [*fed, *held][: len(trained)], held[len(executors.weights) :]
         turnstile = executors.turnstile
         states = [(each.shape, np.dtype(each.dtype).name) for each in (*statistics, turnstile.turn)]
+        # Inferred here, because inferring within the operator's own inference corrupts that.
         described = json.dumps([trained, [*executors.results(arguments), _TOKEN], states])
         entrance = turnstile.entrance(dict(zip(executors.statistics, statistics, strict=True)))
         *outputs, token = mx.nd.Custom(
