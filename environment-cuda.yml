@@ -8,7 +8,6 @@ dependencies:
   - numpy=1.23.5
   - matplotlib-base<3.11 # the solver allows 3.11, which fails beside this NumPy
   - pandas<3
-  - scipy
   - numba
   - jupyterlab>=4.2
   - ipywidgets>=8.1

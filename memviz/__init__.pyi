@@ -1,6 +1,7 @@
 from . import memonger as memonger
 from . import zoo as zoo
 from .core.errors import BudgetError as BudgetError
+from .core.errors import DepartureWarning as DepartureWarning
 from .core.errors import DeviceError as DeviceError
 from .core.errors import EngineError as EngineError
 from .core.errors import FileError as FileError

@@ -57,7 +57,7 @@ class Subject:
     )
     batch: Annotated[int | None, _option("--batch", "N", "Another batch size.")] = None
     batch_axis: Annotated[int | None, _option("--batch-axis", "N", "The axis of the batch.")] = None
-    dtype: Annotated[str | None, _option("--dtype", "TYPE", "float16, float32 or float64.")] = None
+    dtype: Annotated[str | None, _option("--dtype", "TYPE", "Such as float16 or bfloat16.")] = None
     optimizer: Annotated[str | None, _option("--optimizer", "NAME", "sgd, momentum or adam.")] = (
         None
     )
@@ -69,6 +69,10 @@ class Subject:
     )
     inference: Annotated[bool, _option("--inference", None, "The forward pass alone.")] = False
     until: Annotated[str | None, _option("--until", "LAYER", "End the model at this layer.")] = None
+    device: Annotated[str | None, _option("--device", "NAME", "auto, cpu, cuda or cuda:N.")] = None
+    autocast: Annotated[str | None, _option("--autocast", "TYPE", "PyTorch's autocast.")] = None
+    accumulate: Annotated[bool, _option("--accumulate", None, "Gradients exist already.")] = False
+    real: Annotated[bool, _option("--real", None, "Trace a real PyTorch run.")] = False
     modules: Annotated[list[str] | None, _option("--import", "MODULE", "Registers operators.")] = (
         None
     )
@@ -108,8 +112,11 @@ class Subject:
         given = {
             **{
                 name: getattr(self, name)
-                for name in ("batch", "batch_axis", "dtype", "optimizer", "until")
+                for name in ("batch", "batch_axis", "dtype", "optimizer", "until", "autocast")
             },
+            "device": None if self.device == "auto" else self.device,
+            "accumulate": self.accumulate or None,
+            "real": self.real or None,
             "frozen": self.frozen or None,
             "master_weights": self.master_weights or None,
             "training": False if self.inference else None,
@@ -152,7 +159,7 @@ def lab(
 ) -> None:
     """Open the notebooks in JupyterLab, which gets any other options."""
     first, *_ = notebooks.hand_out_notebooks(folder)
-    if note := dispatch.choose_device("auto")[1]:
+    if note := dispatch.named("mxnet").choose_device("auto")[1]:
         print(f"Real runs will use the CPU. {note}", file=sys.stderr)
     notebooks.open_lab(first, context.args)
 
@@ -177,23 +184,25 @@ def plan(
     save_symbol: Annotated[
         Path | None, _option("--save-symbol", "FILE", "Save the planned symbol.")
     ] = None,
-    device: Annotated[str, _option("--device", "NAME", "Where that symbol will train.")] = "auto",
 ) -> Answer:
     """Find the least recomputation within a budget or, without one, the least memory."""
     if save_symbol:
-        dispatch.require_model(subject.workload)
+        dispatch.framework_of(subject.workload)
     graph, start = subject.graph, [subject.plan] if subject.plan else []
     found = mv.search_plan(graph, budget, effort, keep=keep or (), start=start)
     if out:
         found.save(out)
     if save_symbol:
-        write_file(save_symbol, dispatch.planned_text(subject.workload, found, device).encode())
+        framework = dispatch.framework_of(subject.workload)
+        text = framework.planned_text(subject.workload, found, subject.device or "auto")
+        write_file(save_symbol, text.encode())
     profile, bound = mv.simulate(graph, found), mv.lower_bound(graph)
     lines = [
         _summary(profile),
         f"Without a plan the peak is {format_size(mv.simulate(graph, Plan()).peak_bytes)}. "
         f"No plan can go below {format_size(bound)}; this one is "
         f"{profile.peak_bytes / max(bound, 1) - 1:.0%} above.",
+        *([f"Checkpoints: {', '.join(found.checkpoints)}"] if found.checkpoints else []),
         *(f"Saved {target}" for target in (out, save_symbol) if target),
     ]
     return Answer("\n".join(lines), _figures(profile))
@@ -202,14 +211,11 @@ def plan(
 @_model_command
 def measure(
     subject: Subject,
-    device: Annotated[
-        str, _option("--device", "NAME", "auto (the default), cpu, cuda or cuda:N.")
-    ] = "auto",
     steps: Annotated[int, _option("--steps", "N", "Timed steps, after one to warm up.")] = 3,
     out: Annotated[Path | None, _option("--out", "FILE", "Save the measurement.")] = None,
 ) -> Answer:
     """Train for real, with and without the plan, and compare with the prediction."""
-    result = mv.measure(subject.workload, plan=subject.plan, device=device, steps=steps)
+    result = mv.measure(subject.workload, plan=subject.plan, device=subject.device, steps=steps)
     if out:
         result.save(out)
     if result.status != "ok":
@@ -257,7 +263,7 @@ def _summary(profile: Profile) -> str:
     graph = profile.graph
     return (
         f"{graph.name}, batch {graph.batch}, {graph.dtype}, {graph.parameters:,} parameters\n"
-        f"Predicted peak {format_size(profile.peak_bytes)} "
+        f"{profile.heading} peak {format_size(profile.peak_bytes)} "
         f"({format_size(profile.live_bytes)} live), {format_size(profile.total_bytes)} in total; "
         f"{profile.recompute:.0%} of the forward pass runs again."
     )

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from memviz import zoo
+from memviz.core.devices import device_kind
 from memviz.core.errors import FileError, MemvizError, ModelError, UsageError, suggestion
 from memviz.core.files import FilePath, read_json, saved_kind
 from memviz.core.graph import Graph
@@ -21,15 +22,15 @@ from memviz.core.workload import Options, Workload, as_workload
 from memviz.frameworks import dispatch
 from memviz.frameworks.mxnet.document import Document
 
-_SETTABLE_ON_A_GRAPH = {"batch", "dtype", "optimizer", "master_weights", "stages", "name"}
+_SETTABLE_ON_A_GRAPH = {"batch", "dtype", "optimizer", "master_weights", "stages", "name", "device"}
 
 
 def trace(model: Any, inputs: Any = None, **options: Unpack[Options]) -> Graph:
     """Read one training step of a model from its framework, without running it.
 
-    `model` is a Symbol, a Gluon HybridBlock, a symbol file, a checkpoint prefix, a saved graph,
+    `model` is a framework's model, a symbol file, a checkpoint prefix, a saved graph,
     `file.py:function`, a name from the zoo or a `Workload`. `inputs` gives each input's shape by
-    name. The options are those of `Workload`.
+    name or, for PyTorch, example tensors. The options are those of `Workload`.
     """
     if inputs is None and options.keys() <= _SETTABLE_ON_A_GRAPH and _is_traced_in_zoo(model):
         model = zoo.graph(model)
@@ -55,7 +56,8 @@ def apply(model: Any, plan: Plan | FilePath, *, device: str = "auto") -> Any:
     A file gives a Symbol. `device` says where a Symbol will train, `cpu` or `cuda`: on a GPU a
     recomputed BatchNorm needs another momentum. `auto` means the GPU if MXNet can use one here.
     """
-    return dispatch.apply(open_workload(model, None, {}), as_plan(plan), device)
+    workload = open_workload(model, None, {})
+    return dispatch.framework_of(workload).apply(workload, as_plan(plan), device)
 
 
 def open_workload(model: Any, inputs: Any, options: Options) -> Workload:
@@ -93,7 +95,9 @@ def _is_traced_in_zoo(model: Any) -> bool:
 
 
 def _adjusted(graph: Graph, inputs: Any, options: Options) -> Graph:
-    if inputs is not None or not options.keys() <= _SETTABLE_ON_A_GRAPH:
+    device = options.get("device")
+    elsewhere = device and graph.device not in ("", device_kind(device))
+    if inputs is not None or elsewhere or not options.keys() <= _SETTABLE_ON_A_GRAPH:
         raise UsageError(
             f"{graph.name} is already traced, so only its batch, dtype, optimizer and stages can "
             "change. For anything else, give the model itself."

@@ -60,12 +60,19 @@ def test_a_cpu_build_that_sees_a_card_says_so_and_labels_its_figures(machine):
 def test_the_child_sees_the_card_asked_for_and_no_other(machine, monkeypatch):
     machine((7, 0), (8, 6), (8, 0))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,GPU-1")
-    assert dispatch.choose_device("auto")[0].name == "Card 2"
+    assert dispatch.named("mxnet").choose_device("auto")[0].name == "Card 2"
     assert (
-        training.run_settings(dispatch.choose_device("cuda:1")[0])["CUDA_VISIBLE_DEVICES"]
+        training.run_settings(dispatch.named("mxnet").choose_device("cuda:1")[0])[
+            "CUDA_VISIBLE_DEVICES"
+        ]
         == "GPU-1abc"
     )
-    assert training.run_settings(dispatch.choose_device("cpu")[0])["CUDA_VISIBLE_DEVICES"] == ""
+    assert (
+        training.run_settings(dispatch.named("mxnet").choose_device("cpu")[0])[
+            "CUDA_VISIBLE_DEVICES"
+        ]
+        == ""
+    )
 
 
 def test_two_updates_with_a_gpus_momentum_equal_one_with_the_models():

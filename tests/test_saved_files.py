@@ -14,6 +14,13 @@ from memviz.core.files import replacing
 SAMPLES = Path(__file__).parent / "samples"
 
 
+def leaves(document, path=()):
+    if not isinstance(document, dict | list):
+        return {path: document}
+    parts = document.items() if isinstance(document, dict) else enumerate(document)
+    return {at: leaf for key, part in parts for at, leaf in leaves(part, (*path, key)).items()}
+
+
 def test_version_1_samples_open_whole(tmp_path):
     graph, plan = mv.Graph.load(SAMPLES / "graph-1.json"), mv.Plan.load(SAMPLES / "plan-1.json")
     result = mv.Measurement.load(SAMPLES / "measurement-1.json")
@@ -21,9 +28,11 @@ def test_version_1_samples_open_whole(tmp_path):
     for kind, loaded in (("graph", graph), ("plan", plan), ("measurement", result)):
         loaded.save(tmp_path / "again.json")
         assert type(loaded).load(tmp_path / "again.json") == loaded
-        assert json.loads((tmp_path / "again.json").read_text()) == json.loads(
-            (SAMPLES / f"{kind}-1.json").read_text()
+        again, sample = (
+            json.loads(path.read_text())
+            for path in (tmp_path / "again.json", SAMPLES / f"{kind}-1.json")
         )
+        assert leaves(sample).items() <= leaves(again).items()
 
 
 def test_a_plan_survives_rebuilding_and_resizing_its_model(tmp_path):

@@ -53,6 +53,8 @@ class Flow:
 
     @cached_property
     def _keeping_bytes(self) -> Integers:
+        if self._topology.recomputation == "replay":  # a kept operator pins nothing that it saves
+            return self._nbytes.take(self.tensors)
         saved, sizes = self._topology.saved_for, self._nbytes.tolist()
         pairs = zip(self.tensors.tolist(), self.born.tolist(), strict=True)
         kept = [sum(sizes[each] for each in {tensor, *saved[writer]}) for tensor, writer in pairs]

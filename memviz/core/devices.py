@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import pynvml
 
 from memviz.core.errors import DeviceError, UsageError
@@ -30,7 +29,7 @@ class Device:
 
 def processor() -> Device:
     name = platform.processor() or platform.machine()
-    free = psutil.virtual_memory().available
+    free = _available_bytes()
     with suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     with suppress(
@@ -40,6 +39,18 @@ def processor() -> Device:
         used = int(re.findall(r"^anon (\d+)", (group / "memory.stat").read_text(), re.M)[0])
         free = min(free, int((group / "memory.max").read_text()) - used)
     return Device("cpu", f"{name}, {core_count()} cores", free)
+
+
+def _available_bytes() -> int:
+    if sys.platform == "linux":
+        return _kibibytes("/proc/meminfo", "MemAvailable")
+    import psutil
+
+    return int(psutil.virtual_memory().available)
+
+
+def _kibibytes(listing: str, entry: str) -> int:
+    return 1024 * int(re.findall(rf"{entry}:\s*(\d+)", Path(listing).read_text())[0])
 
 
 def core_count() -> int:
@@ -91,6 +102,14 @@ def card_index(device: str) -> int:
     return int(match[1] or 0)
 
 
+def device_kind(device: object) -> str:
+    """`cpu` or `cuda`, from a name or a framework's device. The card need not be here."""
+    if str(device) != "cpu":
+        card_index(str(device))
+        return "cuda"
+    return "cpu"
+
+
 def card(device: str) -> Device:
     index, visible = card_index(device), cards()
     if index >= len(visible):
@@ -105,7 +124,7 @@ def held_bytes(device: Device) -> int:
         handle = pynvml.nvmlDeviceGetHandleByUUID(device.uuid)
         return int(pynvml.nvmlDeviceGetMemoryInfo(handle).used)
     if sys.platform == "linux":  # getrusage would report the parent's peak if that is higher
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+        return _kibibytes("/proc/self/status", "VmHWM")
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

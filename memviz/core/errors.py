@@ -48,6 +48,10 @@ class MismatchWarning(UserWarning):
     """The simulation and the framework disagree about a graph."""
 
 
+class DepartureWarning(UserWarning):
+    """A model runs other operators than its plan was made for. Only the saving is in doubt."""
+
+
 def listing(names: Iterable[object], most: int = 8) -> str:
     """The first few names, and how many more there are."""
     words = [str(name) for name in names]

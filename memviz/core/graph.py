@@ -1,6 +1,7 @@
 """One training step: a topology with sizes."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
@@ -10,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from memviz.core.errors import FileError, ShapeError, UsageError, require_choice
+from memviz.core.errors import DepartureWarning, FileError, ShapeError, UsageError, require_choice
 from memviz.core.files import FilePath, open_record, read_json, save_record
 from memviz.core.patterns import Patterns, as_patterns, select
 from memviz.core.plan import Plan, as_plan, unsafe_to_recompute
@@ -42,6 +43,8 @@ class TensorType(msgspec.Struct, frozen=True):
     """How much each dimension grows with one more sample in the batch."""
     dtype: str
     precision: Precision = "model"
+    phases: tuple[tuple[int, int], ...] = ()
+    """Of a flat buffer as long as the longest of several: each one's length and its growth."""
 
     @property
     def elements(self) -> int:
@@ -52,13 +55,16 @@ class TensorType(msgspec.Struct, frozen=True):
         return self.elements * ITEM_BYTES[self.dtype]
 
     def grown(self, samples: int) -> "TensorType":
+        if self.phases:
+            phases = tuple((length + step * samples, step) for length, step in self.phases)
+            return msgspec.structs.replace(self, shape=(max(max(phases)[0], 1),), phases=phases)
         pairs = zip(self.shape, self.per_sample, strict=True)
         return msgspec.structs.replace(self, shape=tuple(n + step * samples for n, step in pairs))
 
     def cast(self, dtype: str) -> "TensorType":
         if self.precision == "fixed":
             return self
-        too_narrow = self.precision == "at least float32" and dtype == "float16"
+        too_narrow = self.precision == "at least float32" and ITEM_BYTES[dtype] < 4
         return msgspec.structs.replace(self, dtype="float32" if too_narrow else dtype)
 
 
@@ -95,6 +101,10 @@ class Graph:
     stage_starts: dict[str, int] = field(default_factory=dict)
     """The first operator of each stage that the user named."""
     timing: Timing | None = None
+    device: str = ""
+    """`cpu` or `cuda`, where the framework runs other operators on each."""
+    what_if: bool = False
+    """Whether plans are only figures, because memviz cannot put them on this kind of model."""
 
     def __repr__(self) -> str:
         return (
@@ -161,7 +171,7 @@ class Graph:
         def total(role: Role) -> int:
             return int(self.nbytes[tensors[role]].sum())
 
-        trained = tensors[Role.PARAMETER_GRADIENT]
+        trained = list(self.topology.trained) or tensors[Role.PARAMETER_GRADIENT]
         elements, nbytes = self.elements[trained], self.nbytes[trained]
         states = OPTIMIZER_STATES[self.optimizer]
         has_master = self.master_weights & (nbytes < 4 * elements)
@@ -241,15 +251,26 @@ class Graph:
 
     def plan_for(self, recomputed: Mask, strategy: str = "") -> Plan:
         """The plan that recomputes these forward operators, bar any that must not run twice."""
-        keys = self.topology.keys
-        chosen = np.flatnonzero(recomputed & self.topology.recomputable).tolist()
-        return Plan(frozenset(keys[at] for at in chosen), self.topology.fingerprint, strategy)
+        topology, checkpoints = self.topology, None
+        recomputed = recomputed & topology.recomputable
+        if self.what_if:
+            checkpoints = tuple(self.tensors[at].name for at in topology.checkpoints(recomputed))
+        keys = frozenset(topology.keys[at] for at in np.flatnonzero(recomputed).tolist())
+        return Plan(keys, topology.fingerprint, strategy, checkpoints)
 
     def mask(self, plan: Plan | FilePath) -> Mask:
         """For each forward operator, whether the plan recomputes it."""
         plan, topology = as_plan(plan), self.topology
-        plan.check(topology.fingerprint, topology.key_set)
         mask = np.fromiter(map(plan.recomputed.__contains__, topology.keys), np.bool_)
+        if plan.departs_from(topology.fingerprint):
+            warnings.warn(
+                f"The plan was made for a run of {self.name} with other operators (another device, "
+                "autocast or mode). Those that it does not name are kept.",
+                DepartureWarning,
+                stacklevel=2,
+            )
+            return mask & topology.recomputable
+        plan.check(topology.fingerprint, topology.key_set)
         for position in np.flatnonzero(mask & ~topology.recomputable):
             if (operator := self.operators[position]).key not in self.own_plan:
                 raise unsafe_to_recompute(operator.name, operator.pinned)

@@ -26,18 +26,24 @@ def operator_keys(operators: Iterable[tuple[str, str]]) -> list[str]:
     return keys
 
 
-class Fingerprint(Struct, frozen=True):
+def digest(description: object) -> str:
+    return hashlib.sha256(repr(description).encode()).hexdigest()[:16]
+
+
+class Fingerprint(Struct, frozen=True, omit_defaults=True):
     """What a model is made of and how it is wired, whatever its shapes."""
 
     kinds: tuple[tuple[str, int], ...]
     wiring: str
+    execution: str = ""
+    """Where one model can run as other operators (autocast, another device): which ones ran."""
 
     @classmethod
     def of(cls, operators: Sequence[tuple[str, Sequence[int]]]) -> "Fingerprint":
         """From each operator's kind and the positions of the operators that feed it."""
-        wiring = repr([(kind, list(sources)) for kind, sources in operators])
+        wiring = [(kind, list(sources)) for kind, sources in operators]
         kinds = Counter(kind for kind, _ in operators)
-        return cls(tuple(sorted(kinds.items())), hashlib.sha256(wiring.encode()).hexdigest()[:16])
+        return cls(tuple(sorted(kinds.items())), digest(wiring))
 
     def differences(self, model: "Fingerprint") -> str:
         planned, actual = Counter(dict(self.kinds)), Counter(dict(model.kinds))
@@ -60,10 +66,21 @@ class Plan:
     fingerprint: Fingerprint | None = field(default=None, compare=False)
     strategy: str = field(default="", compare=False)
     """What chose the plan, for legends and tables."""
+    checkpoints: tuple[str, ...] | None = field(default=None, compare=False)
+    """Of a what-if plan alone: the tensors to keep and recompute from, by the framework's names."""
 
     def __repr__(self) -> str:
         chosen_by = f" ({self.strategy})" if self.strategy else ""
-        return f"<Plan{chosen_by}: {len(self.recomputed)} operators recomputed>"
+        summary = f"{len(self.recomputed)} operators recomputed"
+        if self.checkpoints is None:
+            return f"<Plan{chosen_by}: {summary}>"
+        kept = listing(self.checkpoints, most=3) or "the inputs"
+        return f"<Plan{chosen_by}, what-if: {summary} from {kept}>"
+
+    def departs_from(self, fingerprint: Fingerprint) -> bool:
+        """Whether it was made for this model, but for a run of it with other operators."""
+        own = self.fingerprint
+        return own is not None and own != fingerprint and own.wiring == fingerprint.wiring
 
     def check(self, fingerprint: Fingerprint, keys: Iterable[str]) -> None:
         """Raise a `PlanError` that says what differs, unless the plan was made for this model."""

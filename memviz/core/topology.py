@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 from msgspec import Struct
@@ -15,6 +16,8 @@ MOST_OPERATORS = 1_000_000
 
 Integers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+Recomputation = Literal["mirror", "replay"]
+"""Who reads a recomputed output: the backward of recomputed operators alone, or all of backward."""
 
 
 class Role(StrEnum):
@@ -24,7 +27,7 @@ class Role(StrEnum):
     PARAMETER_GRADIENT = "parameter gradient"
     FEATURE_MAP = "feature map"
     WORKSPACE = "workspace"
-    """An output that only the backward pass sees, such as a dropout mask."""
+    """A kernel's scratch, or an output that only the backward pass sees, such as a dropout mask."""
     GRADIENT = "gradient"
 
 
@@ -69,6 +72,14 @@ class Operator(Struct, frozen=True, omit_defaults=True, gc=False):
     """Why it must not run twice, worded to follow "it"."""
     mark: str = ""
     """The user's hint that its output is a good one to keep (`mirror_stage`)."""
+    holds: tuple[int, ...] = ()
+    """Tensors that it does not read, but that the program lets go of only after it has run."""
+    scratch: tuple[int, ...] = ()
+    """Tensors that its kernel takes and gives back while it runs."""
+
+    @property
+    def writes(self) -> tuple[int, ...]:
+        return self.outputs + self.scratch
 
     @property
     def reads(self) -> tuple[int, ...]:
@@ -89,8 +100,11 @@ class Topology:
     tensors: tuple[Tensor, ...]
     forward_count: int
     results: tuple[int, ...]
-    """The model's outputs, then the parameters' gradients."""
+    """What outlasts the step: the model's outputs or its loss, then the parameters' gradients."""
     fingerprint: Fingerprint
+    recomputation: Recomputation = "mirror"
+    trained: tuple[int, ...] = ()
+    """The weights that get a gradient. It may be left empty where all gradients are resident."""
 
     def __hash__(self) -> int:
         return hash(self.fingerprint.wiring)
@@ -104,7 +118,7 @@ class Topology:
         """For each tensor, the operator that writes it, or `NOBODY`."""
         producers = [NOBODY] * len(self.tensors)
         for position, operator in enumerate(self.operators):
-            for tensor in operator.outputs:
+            for tensor in operator.writes:
                 producers[tensor] = position
         return producers
 
@@ -123,6 +137,22 @@ class Topology:
                     if 0 <= self.producers[tensor] < self.forward_count:
                         saved[operator.gradient_of][tensor] = None
         return [tuple(tensors) for tensors in saved]
+
+    @cached_property
+    def links(self) -> Integers:
+        """For each feature map that a forward operator reads, a row: writer, tensor and reader."""
+        rows = [
+            (self.producers[tensor], tensor, position)
+            for position, operator in enumerate(self.forward)
+            for tensor in operator.reads
+            if self.producers[tensor] != NOBODY
+        ]
+        return np.array(rows, dtype=np.int64).reshape(-1, 3)
+
+    def checkpoints(self, recomputed: Mask) -> Integers:
+        """The kept tensors from which recomputation starts."""
+        writers, tensors, readers = self.links.T
+        return np.asarray(np.unique(tensors[~recomputed[writers] & recomputed[readers]]))
 
     @cached_property
     def recomputable(self) -> Mask:
@@ -154,19 +184,20 @@ class Topology:
         for position, operator in enumerate(self.operators):
             if fault := self._operator_fault(position, written):
                 return f"operator {operator.name!r} {fault}"
+        written.update(self.by_role[Role.PARAMETER_GRADIENT].tolist())
         if len(written) < len(self.tensors):
             return "a tensor has no operator that writes it"
-        if not self.results or not written.issuperset(self.results):
+        if not self.results or not written.issuperset(self.results + self.trained):
             return "its results are missing"
         return None
 
     def _operator_fault(self, position: int, written: set[int]) -> str | None:
         operator = self.operators[position]
-        if not written.issuperset(operator.inputs):
+        if not written.issuperset(operator.inputs + operator.holds):
             return "reads a tensor that nothing before it writes"
         if not operator.outputs:
             return "writes nothing"
-        for tensor in operator.outputs:
+        for tensor in operator.writes:
             if tensor in written or not 0 <= tensor < len(self.tensors):
                 return "writes a tensor that is not its own"
             written.add(tensor)

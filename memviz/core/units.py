@@ -20,14 +20,21 @@ MOST_BYTES = 1 << 56
 MOST_AXES = 32
 
 ITEM_BYTES = {
-    **dict.fromkeys(["bool", "int8", "uint8"], 1),
-    **dict.fromkeys(["float16", "bfloat16", "int16"], 2),
-    **dict.fromkeys(["float32", "int32"], 4),
-    **dict.fromkeys(["float64", "int64"], 8),
+    **dict.fromkeys(["bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2"], 1),
+    **dict.fromkeys(["float16", "bfloat16", "int16", "uint16"], 2),
+    **dict.fromkeys(["float32", "int32", "uint32", "complex32"], 4),
+    **dict.fromkeys(["float64", "int64", "uint64", "complex64"], 8),
+    "complex128": 16,
 }
-PRECISIONS = ("float16", "float32", "float64")
+PRECISIONS = ("float16", "bfloat16", "float32", "float64")
 
-_PRECISION_NICKNAMES = {"fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
+_PRECISION_NICKNAMES = {
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "fp64": "float64",
+}
 _BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 _SIZE = re.compile(r"(\d{1,24}(?:\.\d*)?|\.\d+)\s*(?:([kmgtp])(i?)b|b|bytes?)?", re.IGNORECASE)
 
@@ -97,8 +104,9 @@ def parse_count(value: Any, what: str, least: int = 1) -> int:
 
 
 def parse_precision(dtype: Any) -> str:
-    """The name of a floating-point type given as a name, a NumPy type or a NumPy dtype."""
-    name = dtype.lower() if isinstance(dtype, str) else np.dtype(dtype).name
+    """The name of a floating-point type given as a name, or as NumPy's or a framework's dtype."""
+    name = np.dtype(dtype).name if isinstance(dtype, type) else getattr(dtype, "name", dtype)
+    name = str(name).rpartition(".")[2].lower()
     name = _PRECISION_NICKNAMES.get(name, name)
     require_choice("dtype", name, PRECISIONS)
     return name

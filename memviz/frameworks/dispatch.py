@@ -1,75 +1,57 @@
 """Handing a workload to the framework that its model belongs to."""
 
+import importlib
 from collections.abc import Generator, Sequence
-from typing import Any
+from itertools import groupby
 
-from memviz.core.devices import Device, card, card_index, processor
-from memviz.core.errors import DeviceError, ModelError
+from memviz.core.errors import ModelError, require_choice
 from memviz.core.graph import Graph
-from memviz.core.plan import Plan
 from memviz.core.workload import Workload
-from memviz.frameworks.mxnet import applying, cuda, source, timing, tracing, training
-from memviz.frameworks.trial import Observation, Trial
+from memviz.frameworks.framework import Framework
+
+_PACKAGES = {
+    "mxnet": ("mxnet",),
+    "torch": ("torch",),
+    "paddle": ("paddle",),
+    "tensorflow": ("tensorflow", "keras", "tf_keras"),
+}
+"""For each folder here, the packages from whose classes its models derive."""
+
+
+def named(name: str) -> Framework:
+    require_choice("framework", name, _PACKAGES)
+    framework: Framework = importlib.import_module(f"memviz.frameworks.{name}.adapter").FRAMEWORK
+    return framework
+
+
+def framework_of(workload: Workload) -> Framework:
+    """Told from the model's classes, so that no framework is imported to find out."""
+    model = workload.model
+    if isinstance(model, Graph):
+        if model.what_if and model.framework in _PACKAGES:
+            remark = f" {named(model.framework).cannot_apply()}"
+        else:
+            remark = ""
+        raise ModelError(
+            f"{model.name} is a traced graph, and this needs the model itself.{remark}"
+        )
+    for kind in type(model).__mro__:
+        package = kind.__module__.removeprefix("memviz.frameworks.").partition(".")[0]
+        for name in (name for name, packages in _PACKAGES.items() if package in packages):
+            if (framework := named(name)).accepts(model):
+                framework.require_options(workload)
+                return framework
+    raise ModelError(
+        f"A {type(model).__name__} is not a model that memviz reads. Give an MXNet Symbol or Gluon "
+        "HybridBlock, a PyTorch Module, a Paddle Program, a TensorFlow Graph, a Keras Model, "
+        "a symbol file, a saved graph or a name from the zoo."
+    )
 
 
 def trace_all(workloads: Sequence[Workload]) -> Generator[Graph, None, None]:
-    for workload in workloads:
-        require_model(workload)
-    for graph, workload in zip(tracing.trace_all(workloads), workloads, strict=True):
-        graph = graph.at(optimizer=workload.optimizer, master_weights=workload.master_weights)
-        yield graph.staged(workload.stages) if workload.stages else graph
-
-
-def apply(workload: Workload, plan: Plan, device: str) -> Any:
-    require_model(workload)
-    return applying.planned_model(workload, plan, cuda=_means_cuda(device))
-
-
-def planned_text(workload: Workload, plan: Plan, device: str) -> str:
-    """The planned model as a symbol file."""
-    require_model(workload)
-    return applying.planned_document(workload, plan, cuda=_means_cuda(device)).text()
-
-
-def _means_cuda(device: str) -> bool:
-    """The card need not be on this machine."""
-    if device == "auto":
-        return choose_device(device)[0].is_cuda
-    return device != "cpu" and card_index(device) >= 0
-
-
-def forward_seconds(workload: Workload, graph: Graph, trial: Trial) -> list[float]:
-    return timing.forward_seconds(workload, [each.kind for each in graph.topology.forward], trial)
-
-
-def run(workload: Workload, trial: Trial) -> Generator[Observation | None, None, None]:
-    """Train in a fresh process. Yield None after each step, then what was observed."""
-    return training.run(workload, trial)
-
-
-def choose_device(device: str) -> tuple[Device, str]:
-    """The device to run on and, where `auto` passes over a card, the reason."""
-    if device == "cpu":
-        return processor(), ""
-    found = None
-    try:
-        found = card("cuda" if device == "auto" else device)
-        cuda.require_support(found)
-    except DeviceError as error:
-        if device != "auto":
-            raise
-        return processor(), str(error) if found else ""
-    return found, ""
-
-
-def require_model(workload: Workload) -> None:
-    if isinstance(workload.model, Graph):
-        raise ModelError(
-            f"{workload.model.name} is a traced graph, and this needs the model itself: "
-            "a Symbol, a Gluon block, a symbol file or a name from the zoo."
-        )
-    if not source.accepts(workload.model):
-        raise ModelError(
-            f"A {type(workload.model).__name__} is not a model that memviz reads. Give an MXNet "
-            "Symbol, a Gluon HybridBlock, a symbol file, a saved graph or a name from the zoo."
-        )
+    pairs = [(framework_of(workload), workload) for workload in workloads]
+    for framework, run in groupby(pairs, key=lambda pair: pair[0]):
+        own = [framework.settled(workload) for _, workload in run]
+        for graph, workload in zip(framework.trace_all(own), own, strict=True):
+            graph = graph.at(optimizer=workload.optimizer, master_weights=workload.master_weights)
+            yield graph.staged(workload.stages) if workload.stages else graph

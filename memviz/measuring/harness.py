@@ -21,9 +21,9 @@ from memviz.core.progress import Progress, progress_bar
 from memviz.core.units import format_size, parse_count
 from memviz.core.workload import Options
 from memviz.frameworks import dispatch
-from memviz.frameworks.trial import COMPARED, OutOfMemoryError, Trial
+from memviz.frameworks.trial import COMPARED, POOL, STEP, OutOfMemoryError, Trial
 from memviz.frameworks.worker import WorkerCrashError, WorkerTimeoutError
-from memviz.measuring.measurement import POOL, Measurement, Run, Status
+from memviz.measuring.measurement import Measurement, Run, Status
 from memviz.models import open_workload
 from memviz.planning.allowance import Allowance
 from memviz.planning.batches import largest_batch
@@ -31,10 +31,11 @@ from memviz.simulation.profile import simulate
 
 
 class Settings(Options, total=False):
-    """A workload's options, and those of its runs."""
+    """A workload's options, and those of its runs.
 
-    device: str
-    """`cpu`, `cuda`, `cuda:N`, or `auto` (the default) for a GPU if the framework can use one."""
+    `device` is `cpu`, `cuda`, `cuda:N` or, by default, `auto`: a GPU if the framework can use one.
+    """
+
     steps: int
     """Timed steps: 3."""
     warmup: int
@@ -105,9 +106,9 @@ def calibrate(model: Any, inputs: Any = None, **settings: Unpack[Settings]) -> G
     return bench.graph
 
 
-def auto_device() -> str:
-    """What `device="auto"` means on this machine: `cpu` or `cuda:0`."""
-    return dispatch.choose_device("auto")[0].label
+def auto_device(framework: str = "mxnet") -> str:
+    """What `device="auto"` means to a framework on this machine: `cpu` or `cuda:0`."""
+    return dispatch.named(framework).choose_device("auto")[0].label
 
 
 class Bench:
@@ -115,21 +116,17 @@ class Bench:
 
     def __init__(self, model: Any, inputs: Any, settings: Settings) -> None:
         options = settings.copy()
-        device, self.note = dispatch.choose_device(options.pop("device", "auto"))
-        self.trial = Trial(
-            plan=Plan(),
-            device=device,
-            warmup=parse_count(options.pop("warmup", 1), "warmup", least=0),
-            steps=parse_count(options.pop("steps", 3), "steps"),
-            seed=parse_count(options.pop("seed", 0), "The seed", least=0),
-            folder=Path(),
-            timeout=options.pop("timeout", 3600),
-        )
-        self.progress, self._calibrates = (
-            options.pop("progress", True),
-            options.pop("calibrate", False),
-        )
-        self.workload = open_workload(model, inputs, options)
+        wanted, timeout = options.pop("device", None), options.pop("timeout", 3600)
+        warmup = parse_count(options.pop("warmup", 1), "warmup", least=0)
+        steps = parse_count(options.pop("steps", 3), "steps")
+        seed = parse_count(options.pop("seed", 0), "The seed", least=0)
+        self.progress = options.pop("progress", True)
+        self._calibrates = options.pop("calibrate", False)
+        workload = open_workload(model, inputs, options)
+        self.framework = dispatch.framework_of(workload)
+        device, self.note = self.framework.choose_device(str(wanted or workload.device or "auto"))
+        self.trial = Trial(Plan(), device, warmup, steps, seed, Path(), timeout)
+        self.workload = self.framework.settled(replace(workload, device=device.label))
         [self.graph] = dispatch.trace_all([self.workload])
 
     def refusal(self, plan: Plan) -> str:
@@ -149,6 +146,8 @@ class Bench:
     def compare(self, plans: Mapping[str, Plan]) -> Iterator[tuple[str, Measurement]]:
         for plan in plans.values():
             self.graph.mask(plan)  # refuse a plan for another model before anything runs
+            if self.graph.what_if and plan != Plan():
+                raise self.framework.cannot_apply()
         run_count = 1 + sum(plan != Plan() for plan in plans.values())
         total = run_count * (self.trial.warmup + self.trial.steps)
         with (
@@ -159,9 +158,9 @@ class Bench:
         ):
             plain, versions = self._run(Plan(), Path(plain_folder), bar)
             if self._calibrates and plain.step_seconds:
-                seconds = tuple(dispatch.forward_seconds(self.workload, self.graph, self.trial))
+                seconds = self.framework.forward_seconds(self.workload, self.graph, self.trial)
                 timing = Timing(
-                    self.trial.device.label, self.graph.batch, plain.step_seconds, seconds
+                    self.trial.device.label, self.graph.batch, plain.step_seconds, tuple(seconds)
                 )
                 self.graph = self.graph.calibrated(timing)
             for name, plan in plans.items():
@@ -172,7 +171,7 @@ class Bench:
                         planned, its_versions = self._run(plan, folder, bar)
                         versions = versions | its_versions
                     result = self._measurement(planned, plain, versions)
-                    if planned.status == plain.status == "ok":
+                    if planned.status == plain.status == "ok" and not self.graph.what_if:
                         result = replace(result, **_errors(folder, Path(plain_folder)))
                 yield name, result
 
@@ -181,7 +180,8 @@ class Bench:
         run = Run(
             plan,
             profile.recompute,
-            self.graph.resident | {POOL: profile.peak_bytes},
+            self.graph.resident
+            | {POOL if profile.allocator == "pool" else STEP: profile.peak_bytes},
             profile.unallocated_bytes,
             profile.slowdown,
         )
@@ -189,14 +189,17 @@ class Bench:
             return replace(run, status="refused", problem=refusal), {}
         try:
             trial = replace(self.trial, plan=plan, folder=folder)
-            with closing(dispatch.run(self.workload, trial)) as events:
+            with closing(self.framework.run(self.workload, trial)) as events:
                 while (seen := next(events)) is None:
                     bar.update()
         except EngineError as error:
             return replace(run, status=_status(error), problem=str(error)), {}
-        times = tuple(seen.step_times)
         run = replace(
-            run, measured=seen.allocated, process_bytes=seen.process_bytes, step_times=times
+            run,
+            measured=seen.allocated,
+            process_bytes=seen.process_bytes,
+            step_times=tuple(seen.step_times),
+            reserved_bytes=seen.reserved_bytes,
         )
         return run, seen.versions
 
@@ -238,8 +241,11 @@ def _error(planned: Path, plain: Path) -> float | None:
     with np.load(planned) as ours, np.load(plain) as theirs:
         for name in theirs.files:
             expected = theirs[name].astype(np.float64)
-            gap = float(np.abs(ours[name] - expected).max())
+            gap = float(np.abs(ours[name] - expected).max(initial=0))
             if not math.isfinite(gap):
                 return None
-            difference, scale = max(difference, gap), max(scale, float(np.abs(expected).max()))
+            difference, scale = (
+                max(difference, gap),
+                max(scale, float(np.abs(expected).max(initial=0))),
+            )
     return difference / (scale or 1.0)

@@ -13,11 +13,10 @@ from memviz.core.graph import Timing
 from memviz.core.plan import Plan
 from memviz.core.table import Table
 from memviz.core.units import MOST_BYTES, format_size
+from memviz.frameworks.trial import POOL, STEP, WORKSPACE
 
 Status = Literal["ok", "refused", "out of memory", "crashed", "timed out"]
 Bytes = Annotated[int, msgspec.Meta(ge=-MOST_BYTES, le=MOST_BYTES)]
-
-POOL, WORKSPACE = "pool", "workspace"
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Run:
     plan: Plan
     recompute: float
     predicted: dict[str, Bytes]
-    """Bytes by part: what stays resident, then the pool."""
+    """Bytes by part: what stays resident, then the pool or the step."""
     unallocated_bytes: Bytes = 0
     """Predicted: of the pool, what the engine counts but never allocates."""
     predicted_slowdown: float | None = None
@@ -38,20 +37,22 @@ class Run:
     process_bytes: Bytes | None = None
     """How much the process's resident set, or the memory in use on the card, grew."""
     step_times: tuple[float, ...] = ()
+    reserved_bytes: Bytes | None = None
+    """The most that a caching allocator took from the card, resident parts included."""
 
     @property
     def predicted_bytes(self) -> int:
         """The predicted `peak_bytes`."""
-        return self.predicted.get(POOL, 0)
+        return self.predicted.get(POOL, self.predicted.get(STEP, 0))
 
     @property
     def measured_bytes(self) -> int | None:
-        """The measured `peak_bytes`: what the allocator really handed out for the pool."""
-        return self.measured.get(POOL)
+        """The measured `peak_bytes`: what the allocator really handed out."""
+        return self.measured.get(POOL, self.measured.get(STEP))
 
     @property
     def workspace_bytes(self) -> int | None:
-        """The kernels' scratch space on top of that, which shapes cannot tell."""
+        """The kernels' scratch space on top of that, where it is measured apart."""
         return self.measured.get(WORKSPACE)
 
     @property
@@ -82,6 +83,10 @@ class Run:
             sum(self.predicted.values()) - self.unallocated_bytes,
             allocated,
         )
+        if self.reserved_bytes is not None and allocated is not None:
+            lines["cached by the allocator"] = (None, self.reserved_bytes - allocated)
+            lines["reserved"] = (None, self.reserved_bytes)
+            allocated = self.reserved_bytes
         if self.process_bytes is not None and allocated is not None:
             lines["outside the allocator"] = (None, self.process_bytes - allocated)
             lines["process or card"] = (None, self.process_bytes)
@@ -148,12 +153,16 @@ class Measurement:
             "predicted_bytes",
             "measured_bytes",
             "workspace_bytes",
+            "reserved_bytes",
             "process_bytes",
             "recompute",
             "step_seconds",
             "spread_seconds",
         )
         figures = {c: [getattr(run, c) for run in self.runs.values()] for c in columns}
+        for column in ("workspace_bytes", "reserved_bytes"):  # not every framework has these
+            if set(figures[column]) == {None}:
+                del figures[column]
         return Table(figures, index=list(self.runs))
 
     def reconcile(self) -> Table:

@@ -5,6 +5,9 @@ pass reaches an operator of the path, it holds all that the run of recomputed op
 saves, all that the kept operators before it save, and the gradients on their way. The best division
 of the path into such runs is found exactly. What lies off the path is not counted, so the bound is
 close on chains and residual networks, and loose on wide ones.
+
+Under replay a kept operator pins nothing, so the bound is the fullest single step: what it reads
+and writes, with the gradients on their way and those that are finished.
 """
 
 from typing import NamedTuple
@@ -42,10 +45,13 @@ def lower_bound(graph: Graph) -> int:
     own_bytes = np.zeros_like(graph.nbytes)  # a view has none
     own_bytes[plain.lifetimes.tensors] = plain.lifetimes.nbytes
     unavoidable = _unavoidable(plain, own_bytes)
+    largest_step = _largest_step(plain, own_bytes.tolist(), unavoidable)
+    if graph.topology.recomputation == "replay":
+        return min(largest_step, plain.live_bytes)
     path = _heaviest_path(plain, own_bytes.tolist(), unavoidable)
 
     least_kept = np.empty(len(path.own), dtype=np.int64)
-    too_low, enough = _largest_step(plain, own_bytes.tolist(), unavoidable) - 1, plain.live_bytes
+    too_low, enough = largest_step - 1, plain.live_bytes
     while enough - too_low > 1:
         middle = (too_low + enough) // 2
         too_low, enough = (too_low, middle) if _fits(path, middle, least_kept) else (middle, enough)
@@ -56,9 +62,12 @@ def _unavoidable(plain: Profile, own_bytes: Integers) -> Integers:
     """At each step: values on their way to a later step of the same pass, and fresh outputs."""
     lives, forward = plain.lifetimes, flow(plain.graph)
     travelling = (lives.uses == Use.GRADIENT) & (lives.last_readers != NOBODY)
+    finished = (lives.uses == Use.GRADIENT) & (lives.last_readers == NOBODY)
+    finished &= plain.graph.topology.recomputation == "replay"
     change = np.zeros(plain.steps + 1, dtype=np.int64)
     for born, last_read, nbytes in (
         (lives.starts[travelling], lives.last_readers[travelling], lives.nbytes[travelling]),
+        (lives.starts[finished], lives.ends[finished] - 1, lives.nbytes[finished]),
         (forward.born, forward.last_read, own_bytes[forward.tensors]),
     ):
         np.add.at(change, born + 1, nbytes)

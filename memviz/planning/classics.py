@@ -18,6 +18,7 @@ from memviz.simulation.profile import simulate
 
 _CHEAP = re.compile(r"batch_?norm|relu|activation|sigmoid|tanh", re.IGNORECASE)
 _NEVER_MIRRORED = {"Convolution", "FullyConnected", "Concat", "SoftmaxOutput"}
+_LIKE_THOSE = re.compile(r"conv(olution|\dd)|^(add|b)?mm$|matmul|^(con)?cat|attention|rnn", re.I)
 
 
 class Sublinear(NamedTuple):
@@ -43,7 +44,11 @@ def drop_bn_relu(graph: Graph) -> Plan:
 
 def do_mirror(graph: Graph) -> Plan:
     """What MXNet recomputes under `MXNET_BACKWARD_DO_MIRROR=1`, bar what must not run twice."""
-    mirrored = [operator.kind not in _NEVER_MIRRORED for operator in graph.topology.forward]
+    kinds = [operator.kind for operator in graph.topology.forward]
+    if graph.topology.recomputation == "mirror":
+        mirrored = [kind not in _NEVER_MIRRORED for kind in kinds]
+    else:
+        mirrored = [not _LIKE_THOSE.search(kind) for kind in kinds]
     return graph.plan_for(np.array(mirrored), "DO_MIRROR")
 
 

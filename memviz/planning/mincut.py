@@ -1,22 +1,21 @@
 """Which operators are worth keeping at a given price of recomputation, as a minimum cut.
 
-A tensor is held through the turn from forward to backward if an operator that saves it is kept, or
-if its writer is kept and something recomputed reads it. Those bytes plus the price of all that is
-recomputed is a submodular energy, so a maximum flow finds its exact minimum. This ignores what
-recomputation itself holds, which segments then limit.
+A tensor is held through the turn from forward to backward if an operator that saves it is kept
+(under replay: if it is saved and its writer is kept), or if a kept writer's reader is recomputed.
+Those bytes plus the price of all that is recomputed is a submodular energy, so a maximum flow finds
+its exact minimum. This ignores what recomputation itself holds, which segments then limit.
 """
 
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from memviz.core.graph import Graph
 from memviz.core.topology import Integers, Mask
+from memviz.planning.maxflow import source_side
 
 _RESOLUTION = 1 << 27
-"""All tensors together count this many units: the solver's capacities have 32 bits."""
+"""All tensors together count this many units."""
 _UNCUTTABLE = 1 << 29
 
 
@@ -52,7 +51,8 @@ class KeepingProblem:
         for node, (tensor, size) in enumerate(zip(tensors, units, strict=True), count):
             writer = topology.producers[tensor]
             if tensor in savers:
-                edges += [(each, node, _UNCUTTABLE) for each in {writer, *savers[tensor]}]
+                pinning = savers[tensor] if topology.recomputation == "mirror" else []
+                edges += [(each, node, _UNCUTTABLE) for each in {writer, *pinning}]
                 edges.append((node, self._sink, size))
             else:
                 edges += [(node, each, _UNCUTTABLE) for each in set(readers[tensor])]
@@ -65,11 +65,7 @@ class KeepingProblem:
         operators = np.arange(self._count)
         from_source = [np.full_like(operators, self._source), operators]
         wishes = np.column_stack([*from_source, np.where(self._allowed, wish, _UNCUTTABLE)])
-        tails, heads, capacities = np.concatenate([self._edges, wishes]).T.astype(np.int32)
-        network = csr_array((capacities, (tails, heads)), shape=(self._sink + 1,) * 2)
-        spare = network - maximum_flow(network, self._source, self._sink).flow
-        kept = np.zeros(self._sink + 1, dtype=np.bool_)
-        kept[breadth_first_order(spare > 0, self._source, return_predecessors=False)] = True
+        kept = source_side(np.concatenate([self._edges, wishes]), self._source, self._sink)
 
         on_source_side = kept[self._count : self._source]
         held = np.where(self._saved, on_source_side, kept[self._writers] & ~on_source_side)

@@ -44,13 +44,15 @@ def stage_plan(
 def edit_plan(graph: Graph, plan: Plan, *, keep: Layers = (), drop: Layers = ()) -> Plan:
     """The plan with these layers' outputs kept or dropped, given by name, pattern or position.
 
-    An output is only freed if all that saves it is recomputed too, so dropping sees to that.
+    MXNet frees an output only if all that saves it is recomputed too, so dropping sees to that.
     """
     topology, recomputed, dropped = graph.topology, graph.mask(plan), _chosen(graph, drop)
     for position in np.flatnonzero(dropped & ~topology.recomputable):
         raise unsafe_to_recompute(graph.operators[position].name, graph.operators[position].pinned)
-    savers = [any(dropped[topology.producers[t]] for t in saved) for saved in topology.saved_for]
-    return graph.plan_for((recomputed | dropped | savers) & ~_chosen(graph, keep), "custom")
+    if topology.recomputation == "mirror":
+        writers = topology.producers
+        recomputed |= [any(dropped[writers[t]] for t in saved) for saved in topology.saved_for]
+    return graph.plan_for((recomputed | dropped) & ~_chosen(graph, keep), "custom")
 
 
 def _chosen(graph: Graph, layers: Layers) -> Mask:

@@ -58,10 +58,24 @@ class Profile:
 
     def __repr__(self) -> str:
         return (
-            f"<Profile of {self.graph.name}, predicted: peak {format_size(self.peak_bytes)}, "
+            f"<Profile of {self.graph.name}, {self.label}: peak {format_size(self.peak_bytes)}, "
             f"live {format_size(self.live_bytes)}, total {format_size(self.total_bytes)}, "
             f"recompute {self.recompute:.0%}>"
         )
+
+    @property
+    def label(self) -> str:
+        """What kind of figures these are, for wherever they are shown."""
+        if self.graph.what_if and self.plan.recomputed:
+            return "predicted (what-if)"
+        return {"cpu": "predicted (CPU)", "cuda": "predicted (CUDA)"}.get(
+            self.graph.device, "predicted"
+        )
+
+    @property
+    def heading(self) -> str:
+        """The label, to begin a line with."""
+        return self.label[0].upper() + self.label[1:]
 
     @property
     def total_bytes(self) -> int:
@@ -104,6 +118,8 @@ class Profile:
             and topology.producers[operator.inputs[0]] < topology.producers[operator.inputs[1]]
             and self._schedule.readers[operator.inputs[1]] == 1
         ]
+        if not folded:
+            return 0
         real, written = np.zeros_like(self.block_bytes), ~np.isin(lives.tensors, folded)
         np.maximum.at(real, lives.blocks[written], lives.nbytes[written])
         return int((self.block_bytes - real).sum())
@@ -163,6 +179,19 @@ class Profile:
     def at_peak(self) -> Table:
         """What is alive when most is, largest first. The bytes sum to `live_bytes`."""
         return self._rows(self.peak_entries)
+
+    def checkpoints(self) -> Table:
+        """The kept tensors from which recomputation starts, by the framework's names."""
+        graph, stages = self.graph, stage_names(self.graph)
+        tensors = graph.topology.checkpoints(self.rerun).tolist()
+        return Table(
+            {
+                "tensor": [graph.tensors[tensor].name for tensor in tensors],
+                "stage": [stages[graph.topology.producers[tensor]] for tensor in tensors],
+                "shape": [graph.type_of(tensor).shape for tensor in tensors],
+                "bytes": graph.nbytes[tensors],
+            }
+        )
 
     def breakdown(self) -> Table:
         """The parts of `total_bytes`. Feature maps include their gradients."""

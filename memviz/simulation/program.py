@@ -30,13 +30,16 @@ class Wiring(NamedTuple):
     tensor_count: int
     event_operators: Indices
     event_askers: NDArray[np.int32]
-    """`NOBODY` where the operator runs; else the forward operator whose backward wants its twin."""
+    """`NOBODY` where the operator runs; else its twin is wanted if this one is recomputed."""
     owners: Indices
     """The forward operator that each backward one serves; `forward_count` for none."""
+    first_replaying: int
+    """Operators from this one on read twins, whether or not their owner is recomputed."""
     parent_starts: Indices
     parents: Indices
     read_starts: Indices
     reads: Indices
+    """By node. What an operator merely holds counts as read; its twin holds nothing."""
     producers: Indices
     """The forward operator that writes each tensor; `forward_count` for none."""
     results: Indices
@@ -80,7 +83,10 @@ def flatten(lists: Sequence[Sequence[int]]) -> tuple[Indices, Indices]:
 def _wiring(topology: Topology) -> Wiring:
     forward_count, transient = topology.forward_count, topology.transient
     parents = [_parents(topology, position) for position in range(len(topology.operators))]
-    events = np.array(list(_events(topology, parents))).T
+    replays = topology.recomputation == "replay"
+    events = np.array(list(_replays(topology) if replays else _mirrors(topology, parents))).T
+    reads = [each.reads + each.holds for each in topology.operators]
+    reads += [each.reads for each in topology.forward]
 
     def forward_only(positions: Sequence[int]) -> Indices:
         array = np.array(positions)
@@ -92,8 +98,9 @@ def _wiring(topology: Topology) -> Wiring:
         events[0].astype(np.uint32),
         events[1].astype(np.int32),
         forward_only([operator.gradient_of for operator in topology.operators]),
+        forward_count if replays else len(topology.operators),
         *flatten(parents[:forward_count]),
-        *flatten([[t for t in each.reads if transient[t]] for each in topology.operators]),
+        *flatten([[tensor for tensor in each if transient[tensor]] for each in reads]),
         forward_only(topology.producers),
         np.array([tensor for tensor in topology.results if transient[tensor]], dtype=np.uint32),
     )
@@ -105,7 +112,16 @@ def _parents(topology: Topology, position: int) -> list[int]:
     return list(dict.fromkeys([*feeding, *operator.after]))
 
 
-def _events(topology: Topology, parents: list[list[int]]) -> Iterator[tuple[int, int]]:
+def _replays(topology: Topology) -> Iterator[tuple[int, int]]:
+    """Operators in their own order. A backward one first calls for the twins that it reads."""
+    for position, operator in enumerate(topology.operators):
+        if position >= topology.forward_count:
+            writers = (topology.producers[tensor] for tensor in operator.reads + operator.holds)
+            yield from ((each, each) for each in writers if 0 <= each < topology.forward_count)
+        yield position, NOBODY
+
+
+def _mirrors(topology: Topology, parents: list[list[int]]) -> Iterator[tuple[int, int]]:
     """Walk depth first from the results, noting where a twin would be called for.
 
     Twins depend on no backward operator, so no plan changes the order of anything but twins.
@@ -132,7 +148,7 @@ def _events(topology: Topology, parents: list[list[int]]) -> Iterator[tuple[int,
 @remembered
 def _writes(topology: Topology) -> tuple[Indices, Indices]:
     transient = topology.transient
-    return flatten([[t for t in each.outputs if transient[t]] for each in topology.operators])
+    return flatten([[t for t in each.writes if transient[t]] for each in topology.operators])
 
 
 @remembered

@@ -1,7 +1,8 @@
 """When each operator and twin runs under a plan, and how often each tensor is read.
 
-A recomputed operator has a twin, which reads the twins of its inputs where they have one. Only the
-backward pass of a recomputed operator reads twins; that of any other reads the originals.
+A recomputed operator has a twin, which reads the twins of its inputs where they have one. Under
+mirroring, only the backward pass of a recomputed operator reads twins, and that of any other reads
+the originals. Under replay, the whole backward pass reads twins.
 """
 
 from typing import NamedTuple
@@ -38,7 +39,7 @@ class Schedule(NamedTuple):
             recomputed=np.zeros(forward_count + 1, np.bool_),
             nodes=np.empty(most_steps, np.uint32),
             input_starts=np.zeros(most_steps + 1, np.uint32),
-            inputs=np.empty(2 * len(wiring.reads), np.uint32),
+            inputs=np.empty(len(wiring.reads), np.uint32),
             readers=np.empty(2 * wiring.tensor_count, np.uint32),
             twinned=np.empty(forward_count, np.bool_),
             path=np.empty(forward_count, np.uint32),
@@ -60,8 +61,8 @@ def build_schedule(wiring: Wiring, schedule: Schedule) -> int:
     for event in range(len(wiring.event_operators)):
         operator, asker = wiring.event_operators[event], wiring.event_askers[event]
         if asker == NOBODY:
-            reads_twins = schedule.recomputed[wiring.owners[operator]]
-            steps = _append(wiring, schedule, steps, operator, operator, reads_twins)
+            reads_twins = _reads_twins(wiring, schedule, operator)
+            steps = _append(wiring, schedule, steps, operator, reads_twins)
         elif schedule.recomputed[asker] and _lacks_twin(schedule, operator):
             steps = _append_twins(wiring, schedule, steps, operator)
     return steps
@@ -78,8 +79,13 @@ def decode(wiring: Wiring, schedule: Schedule, node: int) -> tuple[np.uint32, np
     """A node's operator, what to add to its outputs to get slots, and whether it reads twins."""
     is_twin = node >= len(wiring.owners)
     operator = np.uint32(node - is_twin * len(wiring.owners))
-    reads_twins = is_twin | schedule.recomputed[wiring.owners[operator]]
+    reads_twins = is_twin | _reads_twins(wiring, schedule, operator)
     return operator, np.uint32(is_twin * wiring.tensor_count), reads_twins
+
+
+@inlined
+def _reads_twins(wiring: Wiring, schedule: Schedule, operator: int | np.uint32) -> bool:
+    return bool(schedule.recomputed[wiring.owners[operator]] | (operator >= wiring.first_replaying))
 
 
 @inlined
@@ -88,13 +94,11 @@ def _lacks_twin(schedule: Schedule, operator: int) -> bool:
 
 
 @inlined
-def _append(
-    wiring: Wiring, schedule: Schedule, step: int, node: int, operator: int, reads_twins: bool
-) -> int:
-    at = np.uint32(step)
+def _append(wiring: Wiring, schedule: Schedule, step: int, node: int, reads_twins: bool) -> int:
+    at, own = np.uint32(step), np.uint32(node)
     schedule.nodes[at] = node
     filled = schedule.input_starts[at]
-    for read in range(wiring.read_starts[operator], wiring.read_starts[operator + 1]):
+    for read in range(wiring.read_starts[own], wiring.read_starts[own + 1]):
         slot = slot_of(wiring, schedule, wiring.reads[read], reads_twins)
         schedule.readers[slot] += 1
         schedule.inputs[filled] = slot
@@ -112,7 +116,7 @@ def _append_twins(wiring: Wiring, schedule: Schedule, steps: int, wanted: int) -
         cursor = schedule.next_parent[operator]
         if cursor == wiring.parent_starts[operator + 1]:
             depth -= 1
-            steps = _append(wiring, schedule, steps, len(wiring.owners) + operator, operator, True)
+            steps = _append(wiring, schedule, steps, len(wiring.owners) + operator, True)
         else:
             schedule.next_parent[operator] = cursor + 1
             if _lacks_twin(schedule, wiring.parents[cursor]):

@@ -104,7 +104,7 @@ class Fit:
             )
 
         sentences = [
-            f"{self.graph.name} in {format_size(self.capacity_bytes)}, predicted: "
+            f"{self.graph.name} in {format_size(self.capacity_bytes)}, {self.profile.label}: "
             f"{largest(self.batch)} without recomputation, {largest(self.planned_batch)} with a "
             f"plan that recomputes {self.profile.recompute:.0%} of the forward pass."
         ]

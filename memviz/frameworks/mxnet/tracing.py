@@ -9,7 +9,7 @@ from typing import NamedTuple
 from memviz.core.errors import MismatchWarning, ModelError, ShapeError
 from memviz.core.graph import Graph, Precision, TensorType
 from memviz.core.plan import Plan
-from memviz.core.units import ITEM_BYTES, MIB, PRECISIONS, Shape
+from memviz.core.units import ITEM_BYTES, MIB, Shape
 from memviz.core.workload import Workload
 from memviz.frameworks import worker
 from memviz.frameworks.mxnet.assembly import Assembly
@@ -24,8 +24,9 @@ from memviz.frameworks.mxnet.step import Step
 
 SECONDS_A_TRACE = 600
 
+_PRECISIONS = ("float16", "float32", "float64")
 _PRECISION_RULES: dict[tuple[str | None, ...], Precision] = {
-    PRECISIONS: "model",
+    _PRECISIONS: "model",
     ("float32", "float32", "float64"): "at least float32",
 }
 _DTYPE_OF_SIZE = {1: "uint8", 2: "float16", 4: "float32", 8: "float64"}
@@ -149,7 +150,7 @@ def _dtypes(assembly: Assembly) -> tuple[list[str], list[Precision]]:
             return [None] * len(origins)
 
     own = dict(zip(origins, inferred(step.network, step.dtypes), strict=True))
-    casts = zip(*map(cast_to, PRECISIONS), strict=True)
+    casts = zip(*map(cast_to, _PRECISIONS), strict=True)
     rules = {
         t: _PRECISION_RULES.get(found, "fixed") for t, found in zip(origins, casts, strict=True)
     }

@@ -52,7 +52,9 @@ def summary(exploration: Exploration) -> str:
     cells = "".join(
         f'<div class="{css}"><b>{big}</b><span>{small}</span></div>' for css, big, small in figures
     )
-    title = text(f"{graph.name}, batch {graph.batch}, {graph.dtype}: predicted", "memviz-title")
+    title = text(
+        f"{graph.name}, batch {graph.batch}, {graph.dtype}: {profile.label}", "memviz-title"
+    )
     return f'{title}<div class="memviz-figures">{cells}</div>'
 
 

@@ -58,7 +58,7 @@ def timeline(profile: Profile | Graph, ax: Axes | None = None, *, view: str = "s
     profile = _as_profile(profile)
     ax = axes_for(ax, profile.tensors())
     reserved = int(profile.block_bytes.sum()) if view == "pool" else profile.peak_bytes
-    scale = bytes_axis(ax.yaxis, "Predicted memory", reserved)
+    scale = bytes_axis(ax.yaxis, f"{profile.heading} memory", reserved)
     present = np.unique(profile.lifetimes.uses)
     handles = [Patch(color=USE_COLOURS[Use(use)], label=Use(use).label, lw=0) for use in present]
     if view == "pool":

@@ -89,6 +89,8 @@ def measurement(result: Measurement, *, ax: Axes | None = None) -> Axes:
         raise UsageError(f"No run finished, so there is nothing to draw. {result.planned.problem}")
     table = result.table().loc[list(runs)].astype(float)
     ax = axes_for(ax, table.assign(device=result.device).reset_index(names="run"), (6.9, 2.0))
+    if not (apart := "workspace_bytes" in table):
+        table["workspace_bytes"] = 0.0
     highest = np.maximum(
         table["predicted_bytes"], table["measured_bytes"] + table["workspace_bytes"]
     )
@@ -101,10 +103,13 @@ def measurement(result: Measurement, *, ax: Axes | None = None) -> Axes:
         rows - 0.19, predicted, 0.36, color=STRATEGY_LOOKS["sharing"].colour, label="predicted"
     )
     ax.bar_label(bars, [format_size(n) for n in table["predicted_bytes"]], padding=3, size=7)
-    ax.barh(rows + 0.19, measured, 0.36, color=OURS.colour, label=f"measured ({where})")
-    bars = ax.barh(rows + 0.19, workspace, 0.36, measured, color=FAINT, label="kernels' workspace")
+    bars = ax.barh(rows + 0.19, measured, 0.36, color=OURS.colour, label=f"measured ({where})")
+    if apart:
+        bars = ax.barh(
+            rows + 0.19, workspace, 0.36, measured, color=FAINT, label="kernels' workspace"
+        )
     parts = table[["measured_bytes", "workspace_bytes"]].to_numpy()
-    labels = [f"{format_size(pool)}\n+ {format_size(rest)}" for pool, rest in parts]
+    labels = [format_size(peak) + f"\n+ {format_size(rest)}" * apart for peak, rest in parts]
     ax.bar_label(bars, labels, padding=3, size=7)
     ax.set_yticks(rows, table.index)
     ax.set(xlim=(0, 1.3 * highest.max() / scale), ylim=(len(table) - 0.5, -0.5))

@@ -1,0 +1,83 @@
+"""What memviz asks of a framework. Only `trace` and `run` have no default."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+from memviz.core.devices import Device, card, processor
+from memviz.core.errors import DeviceError, PlanError, UsageError
+from memviz.core.graph import Graph
+from memviz.core.plan import Plan
+from memviz.core.workload import Workload
+from memviz.frameworks.trial import Observation, Trial
+
+_EVERY_FRAMEWORK_TAKES = frozenset({"optimizer", "master_weights", "stages", "name", "device"})
+
+
+class Framework(ABC):
+    title: str
+    """Its name in messages."""
+    options: frozenset[str]
+    """The options of `Workload` that it understands, beside those that every framework takes."""
+
+    @abstractmethod
+    def accepts(self, model: object) -> bool:
+        """Whether this object of the framework's is a model."""
+
+    @abstractmethod
+    def trace(self, workload: Workload) -> Graph: ...
+
+    @abstractmethod
+    def run(self, workload: Workload, trial: Trial) -> Generator[Observation | None, None, None]:
+        """Train in a fresh process. Yield None after each step, then what was observed."""
+
+    def trace_all(self, workloads: Sequence[Workload]) -> Iterator[Graph]:
+        """For a framework that traces several workloads faster together."""
+        return map(self.trace, workloads)
+
+    def settled(self, workload: Workload) -> Workload:
+        """The workload with all made explicit that a child process could not know."""
+        return workload
+
+    def apply(self, workload: Workload, plan: Plan, device: str) -> Any:
+        raise self.cannot_apply()
+
+    def planned_text(self, workload: Workload, plan: Plan, device: str) -> str:
+        """The planned model as a symbol file."""
+        raise UsageError(f"Only MXNet has symbol files, and this is a {self.title} model.")
+
+    def forward_seconds(self, workload: Workload, graph: Graph, trial: Trial) -> list[float]:
+        raise UsageError(f"memviz cannot time single {self.title} operators, so not calibrate.")
+
+    def require_support(self, card: Device) -> None:
+        """Raise a `DeviceError` that says why, if the card cannot be used."""
+        raise DeviceError(f'memviz measures {self.title} on the CPU only. Use device="cpu".')
+
+    def require_options(self, workload: Workload) -> None:
+        known = self.options | _EVERY_FRAMEWORK_TAKES
+        if unknown := workload.stated_options().keys() - known:
+            raise UsageError(
+                f"{', '.join(sorted(unknown))} has no meaning for a model from {self.title}. "
+                f"Its options are {', '.join(sorted(known))}."
+            )
+
+    def cannot_apply(self) -> PlanError:
+        return PlanError(
+            f"memviz reads {self.title} graphs but does not rewrite them, so a plan on one is a "
+            "what-if figure that cannot be applied or measured. `plan.checkpoints` names the "
+            f"tensors to keep, for {self.title}'s own recomputation."
+        )
+
+    def choose_device(self, device: str) -> tuple[Device, str]:
+        """The device to run on and, where `auto` passes over a card, the reason."""
+        if device == "cpu":
+            return processor(), ""
+        found = None
+        try:
+            found = card("cuda" if device == "auto" else device)
+            self.require_support(found)
+        except DeviceError as error:
+            if device != "auto":
+                raise
+            return processor(), str(error) if found else ""
+        return found, ""

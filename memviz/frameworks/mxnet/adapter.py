@@ -1,0 +1,59 @@
+"""MXNet, as the rest of memviz sees it."""
+
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+from memviz.core.devices import Device, device_kind
+from memviz.core.errors import UsageError
+from memviz.core.graph import Graph
+from memviz.core.plan import Plan
+from memviz.core.workload import Workload
+from memviz.frameworks.framework import Framework
+from memviz.frameworks.mxnet import applying, cuda, source, timing, tracing, training
+from memviz.frameworks.trial import Observation, Trial
+
+
+class MXNet(Framework):
+    title = "MXNet"
+    options = frozenset(
+        {"loss", "batch", "batch_axis", "dtype", "input_dtypes", "frozen", "training", "until"}
+    )
+
+    def accepts(self, model: object) -> bool:
+        return source.accepts(model)
+
+    def settled(self, workload: Workload) -> Workload:
+        if workload.dtype == "bfloat16":
+            raise UsageError("MXNet cannot train in bfloat16. Choose float16, float32 or float64.")
+        return workload
+
+    def trace(self, workload: Workload) -> Graph:
+        [graph] = self.trace_all([workload])
+        return graph
+
+    def trace_all(self, workloads: Sequence[Workload]) -> Iterator[Graph]:
+        return tracing.trace_all(workloads)
+
+    def apply(self, workload: Workload, plan: Plan, device: str) -> Any:
+        return applying.planned_model(workload, plan, cuda=self._means_cuda(device))
+
+    def planned_text(self, workload: Workload, plan: Plan, device: str) -> str:
+        return applying.planned_document(workload, plan, cuda=self._means_cuda(device)).text()
+
+    def run(self, workload: Workload, trial: Trial) -> Generator[Observation | None, None, None]:
+        return training.run(workload, trial)
+
+    def forward_seconds(self, workload: Workload, graph: Graph, trial: Trial) -> list[float]:
+        kinds = [operator.kind for operator in graph.topology.forward]
+        return timing.forward_seconds(workload, kinds, trial)
+
+    def require_support(self, card: Device) -> None:
+        cuda.require_support(card)
+
+    def _means_cuda(self, device: str) -> bool:
+        if device == "auto":
+            return self.choose_device(device)[0].is_cuda
+        return device_kind(device) == "cuda"
+
+
+FRAMEWORK = MXNet()

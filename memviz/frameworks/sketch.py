@@ -1,0 +1,111 @@
+"""From a step read at a few batch sizes to a Graph that knows every batch size."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from memviz.core.errors import ModelError
+from memviz.core.graph import Graph, Precision, TensorType
+from memviz.core.plan import Fingerprint
+from memviz.core.topology import Operator, Role, Tensor, Topology
+from memviz.core.units import ITEM_BYTES, Shape
+
+
+class Value(NamedTuple):
+    """A tensor at one batch size."""
+
+    name: str
+    role: Role
+    shape: Shape
+    dtype: str
+    precision: Precision = "model"
+    phases: tuple[int, ...] = ()
+    """Of scratch, in place of a shape: the elements needed in each phase of the kernel."""
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """A step at one batch size, with the fields of `Topology`. FLOPs are given as (0, count)."""
+
+    operators: list[Operator]
+    values: list[Value]
+    forward_count: int
+    results: tuple[int, ...]
+    trained: tuple[int, ...] = ()
+    fingerprint: Fingerprint | None = None
+    """By default, of the forward operators and how they feed each other."""
+
+    def outline(self) -> list[object]:
+        """All that must be the same at every batch size."""
+        wiring = [(each.kind, each.inputs, each.writes) for each in self.operators]
+        return [wiring, [(len(value.shape), value.dtype) for value in self.values]]
+
+
+def graph_from(
+    sketch_at: Callable[[int], Sketch], batch: int, *, fixed_batch: str = "", **fields: Any
+) -> Graph:
+    """Growth comes from a second sketch and is checked by a third. `fields` are the Graph's.
+
+    A `ModelError` at another batch size fixes the batch, with its message as the reason.
+    """
+    here = above = sketch_at(batch)
+    if not fixed_batch:
+        try:
+            above = _checked_neighbour(sketch_at, here, batch)
+        except ModelError as error:
+            fixed_batch = str(error).rstrip(".")
+
+    kinds = [_type(*pair) for pair in zip(here.values, above.values, strict=True)]
+    numbers = {kind: number for number, kind in enumerate(dict.fromkeys(kinds))}
+    operators = []
+    for operator, larger in zip(here.operators, above.operators, strict=True):
+        growth = larger.flops[1] - operator.flops[1]
+        operators.append(replace(operator, flops=(growth, operator.flops[1] - growth * batch)))
+    topology = Topology(
+        tuple(operators),
+        tuple(Tensor(v.name, v.role, numbers[k]) for v, k in zip(here.values, kinds, strict=True)),
+        here.forward_count,
+        here.results,
+        here.fingerprint or _fingerprint(here),
+        "replay",
+        here.trained,
+    )
+    if fault := topology.fault():
+        raise ModelError(f"The step cannot be followed: {fault}.")
+    return Graph(
+        topology=topology, types=tuple(numbers), batch=batch, fixed_batch=fixed_batch, **fields
+    )
+
+
+def _checked_neighbour(sketch_at: Callable[[int], Sketch], here: Sketch, batch: int) -> Sketch:
+    distance = 2 - batch if batch > 2 else 4
+    above, far = sketch_at(batch + 1), sketch_at(batch + distance)
+    if not here.outline() == above.outline() == far.outline():
+        raise ModelError("its operators change with the batch")
+    for values in zip(here.values, above.values, far.values, strict=True):
+        for length, next_length, far_length in zip(*(v.shape for v in values), strict=True):
+            growth = next_length - length
+            if growth < 0 or length + growth * distance != far_length:
+                raise ModelError(f"{values[0].name} does not grow evenly with the batch")
+    return above
+
+
+def _type(value: Value, above: Value) -> TensorType:
+    if value.dtype not in ITEM_BYTES:
+        raise ModelError(f"{value.name} has the dtype {value.dtype}, whose size is not known.")
+    if value.phases:
+        pairs = zip(value.phases, above.phases, strict=True)
+        phases = tuple((length, max(more - length, 0)) for length, more in pairs)
+        return TensorType((1,), (0,), value.dtype, value.precision, phases).grown(0)
+    growth = tuple(more - length for length, more in zip(value.shape, above.shape, strict=True))
+    return TensorType(value.shape, growth, value.dtype, value.precision)
+
+
+def _fingerprint(sketch: Sketch) -> Fingerprint:
+    forward = sketch.operators[: sketch.forward_count]
+    writers = {tensor: at for at, operator in enumerate(forward) for tensor in operator.outputs}
+    return Fingerprint.of(
+        [(each.kind, [writers[t] for t in each.inputs if t in writers]) for each in forward]
+    )
