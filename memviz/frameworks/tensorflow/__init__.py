@@ -1,0 +1,1 @@
+"""TensorFlow: graphs with gradients and Keras models, read from their GraphDef."""

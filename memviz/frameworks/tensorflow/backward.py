@@ -1,0 +1,66 @@
+"""Which nodes `tf.gradients` made, and for which forward node, told from its name scopes."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from memviz.core.errors import ModelError
+from memviz.frameworks.tensorflow.nodes import Node, ancestors
+
+_SEED = re.compile(r"(.+/)grad_ys_\d+")
+_GRADIENT_SCOPE = re.compile(r"_grad(_\d+)?/")
+
+
+class Backward:
+    def __init__(self, nodes: Mapping[str, Node], scopes: Iterable[str] | None = None) -> None:
+        self._nodes = nodes
+        seeds = {name: match[1] for name in nodes if (match := _SEED.fullmatch(name))}
+        self.seeds = list(seeds)
+        """The gradients of the losses, from which the pass starts."""
+        self._scopes = tuple(dict.fromkeys(seeds.values() if scopes is None else scopes))
+        self.names = [name for name in nodes if name.startswith(self._scopes)]
+        self.owners = {name: owner for name in self.names if (owner := self._owner(name))}
+        """The forward node of each backward one. Sums of gradients have none."""
+
+    def of(self, loss: str) -> "Backward":
+        """Without the calls of `tf.gradients` that were made for other losses."""
+        feeding = ancestors(self._nodes, [loss], controls=False)
+        strangers = [name for name, owner in self.owners.items() if owner not in feeding]
+        scopes = [s for s in self._scopes if not any(name.startswith(s) for name in strangers)]
+        if not scopes:
+            raise ModelError(
+                f"The graph has no gradients of {loss}. Give the tensor that was minimised."
+            )
+        return Backward(self._nodes, scopes)
+
+    def nearest_owner(self, name: str) -> str | None:
+        """For a sum of gradients, the owner of one of its terms."""
+        pending = [name]
+        while pending:
+            if (name := pending.pop()) in self.owners:
+                return self.owners[name]
+            pending += (p for p in self._nodes[name].producers if p.startswith(self._scopes))
+        return None
+
+    def with_descendants(self) -> set[str]:
+        return self._descendants(self.names)
+
+    def waiting_for_a_loss(self) -> set[str]:
+        """The executor runs any other node as soon as the forward pass has made its inputs."""
+        return self._descendants(self.seeds)
+
+    def _descendants(self, roots: Iterable[str]) -> set[str]:
+        children: dict[str, list[str]] = {name: [] for name in self._nodes}
+        for node in self._nodes.values():
+            for parent in node.parents:
+                children[parent].append(node.name)
+        found, pending = set(), list(roots)
+        while pending:
+            if (name := pending.pop()) not in found:
+                found.add(name)
+                pending += children[name]
+        return found
+
+    def _owner(self, name: str) -> str | None:
+        path = name.removeprefix(max((s for s in self._scopes if name.startswith(s)), key=len))
+        stems = (path[: match.start()] for match in _GRADIENT_SCOPE.finditer(path))
+        return next((stem for stem in stems if stem in self._nodes), None)

@@ -1,0 +1,85 @@
+"""What a GraphDef does not say about TensorFlow's kernels: their aliasing, FLOPs and randomness."""
+
+import re
+from math import prod
+
+from memviz.frameworks.tensorflow.flowing import Call
+
+RESHAPES = frozenset({"Reshape", "Squeeze", "ExpandDims"})
+PRODUCTS = re.compile("Conv[123]|MatMul|Einsum")
+
+_VIEWS_IF_SIZE_STAYS = RESHAPES | {
+    *("Sum", "Mean", "Max", "Min", "Prod", "Tile", "BroadcastTo", "Slice", "StridedSlice"),
+    *("Pad", "PadV2", "Pack", "Split", "SplitV"),
+}
+_ELEMENTWISE = frozenset(
+    """Abs Add AddN AddV2 BiasAdd Ceil Cos Div DivNoNan Elu EluGrad Erf Erfc Exp Expm1 Floor
+    LeakyRelu LeakyReluGrad Log Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul
+    MulNoNan Neg OnesLike Pow RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad Round
+    Rsqrt RsqrtGrad Select SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Snapshot Softmax
+    Softplus SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference Sub Tanh
+    TanhGrad Xdivy Xlogy ZerosLike""".split()  # noqa: SIM905
+)
+_OVERWRITES = {
+    "FusedBatchNormV3": (0, 0),
+    "MaxPoolGrad": (0, 0),
+    "SoftmaxCrossEntropyWithLogits": (0, 1),
+    "SparseSoftmaxCrossEntropyWithLogits": (0, 1),
+}
+_NORMALIZATION_FLOPS = 4  # an element is summed, squared, shifted and scaled
+
+
+def is_view(call: Call) -> bool:
+    """Whether the first output is the first input itself, if they are of one size."""
+    same_dtype = call.node.op == "Cast" and call.inputs[0].dtype == call.outputs[0].dtype
+    return same_dtype or call.node.op in _VIEWS_IF_SIZE_STAYS
+
+
+def reuses(call: Call) -> list[tuple[int, int]]:
+    """The inputs whose memory the kernel tries to take, each with its output, by position."""
+    op = call.node.op
+    if is_view(call):
+        return [(int(op == "Split"), 0)]
+    if op in _ELEMENTWISE:
+        dtype = call.outputs[0].dtype
+        return [(at, 0) for at, each in enumerate(call.inputs) if each.dtype == dtype]
+    return [_OVERWRITES[op]] if op in _OVERWRITES else []
+
+
+def pinned(call: Call) -> str:
+    """Why it must not run twice."""
+    if re.search("Random|TruncatedNormal|Multinomial|Sampler", call.node.op):
+        return "draws random numbers"
+    return "calls Python" if "PyFunc" in call.node.op else ""
+
+
+def flops(call: Call) -> int:
+    """Exact for products; for any other operator, one for each element that it passes over."""
+    op, produced = call.node.op, call.outputs[0].elements
+    shapes = [each.shape for each in call.inputs]
+    if op in RESHAPES:
+        return 0
+    if op in ("Conv2D", "Conv3D"):
+        return 2 * produced * prod(shapes[1][:-1])
+    if op == "DepthwiseConv2dNative":
+        return 2 * produced * prod(shapes[1][:2])
+    if op in ("Conv2DBackpropInput", "Conv3DBackpropInputV2"):  # a transposed convolution
+        return 2 * prod(shapes[2]) * prod(shapes[1][:-1])
+    if op == "MatMul" or op.startswith("BatchMatMul"):
+        transposed = call.node.attributes["transpose_a" if op == "MatMul" else "adj_x"].b
+        return 2 * produced * shapes[0][-2 if transposed else -1]
+    if op == "Einsum":
+        return 2 * produced * _contracted(call.node.attributes["equation"].s.decode(), shapes)
+    passes = _NORMALIZATION_FLOPS if re.search("Norm(V.)?$|LRN", op) else 1
+    picks = re.search("Slice|Gather", op) or not shapes
+    return passes * max(produced, 0 if picks else prod(shapes[0]))
+
+
+def _contracted(equation: str, shapes: list[tuple[int, ...]]) -> int:
+    operands, _, result = equation.partition("->")
+    lengths: dict[str, int] = {}
+    for letters, shape in zip(operands.split(","), shapes, strict=True):
+        before, _, after = letters.partition("...")
+        lengths.update(zip(before, shape, strict=False))
+        lengths.update(zip(reversed(after), reversed(shape), strict=False))
+    return prod(length for letter, length in lengths.items() if letter not in result)

@@ -1,0 +1,50 @@
+"""Importing TensorFlow, and making sense of what it says."""
+
+import re
+from typing import Any
+
+from memviz.core.errors import MissingFrameworkError
+
+_INSTALL = (
+    'Install the `tensorflow` extra: `pip install ".[tensorflow]"` in a clone of memviz. '
+    "A saved graph needs no framework."
+)
+
+
+def import_tensorflow() -> Any:
+    try:
+        import tensorflow
+    except ImportError as error:
+        missing = error.name == "tensorflow"
+        cause = "is not installed" if missing else f"cannot be imported ({error})"
+        raise MissingFrameworkError(f"This needs TensorFlow, which {cause}. {_INSTALL}") from None
+    return tensorflow
+
+
+def evaluated(tensor: Any) -> Any:
+    """The value of a tensor made of constants, or None.
+
+    A session or an eager call would fix the thread pools of the user's process.
+    """
+    from tensorflow.python.framework.tensor_util import try_evaluate_constant
+
+    return try_evaluate_constant(tensor)
+
+
+def function_body(function: Any) -> tuple[list[Any], list[str], list[str]]:
+    """A FunctionDef's nodes, arguments and results, named as in a GraphDef."""
+    from tensorflow.python.framework.function_def_to_graph import function_def_to_graph_def
+
+    body, flat_names = function_def_to_graph_def(function)
+    signature = function.signature
+    results = [flat_names[function.ret[each.name]] for each in signature.output_arg]
+    return list(body.node), [each.name for each in signature.input_arg], results
+
+
+def complaint(error: BaseException) -> str:
+    """An error of TensorFlow's or Keras's without its stack trace, colours and node listing."""
+    text = re.sub(r"\x1b\[\d+m", "", str(getattr(error, "message", error)))
+    text = re.sub(r"(?s)\A.*\n\s*\w*Error: ", "", text)
+    text = re.split(r"Arguments received by|Call arguments received|\[\[", text)[0]
+    text = re.sub(r"(?s) for '\{\{node .*?\}\}.*?' with input shapes", ", with input shapes", text)
+    return " ".join(text.split())[:400].rstrip(".: ")

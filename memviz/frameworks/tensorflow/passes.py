@@ -1,0 +1,59 @@
+"""Sorting the kernels that a step needs into its forward and its backward pass."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from memviz.frameworks.tensorflow.backward import Backward
+from memviz.frameworks.tensorflow.flowing import Array, Call
+
+
+class Passes(NamedTuple):
+    forward: list[Call]
+    backward: list[Call]
+    owners: dict[Call, Call]
+    """The forward call whose gradient each backward one helps to compute."""
+
+
+def passes_of(calls: list[Call], results: Iterable[Array], backward: Backward) -> Passes:
+    calls = _leading_to(calls, results)
+    waiting, made_for_gradients = backward.waiting_for_a_loss(), set(backward.names)
+    later = [call for call in calls if call.origin in waiting]
+
+    # A call that waits for no gradient, such as a mask, runs once its last input is there.
+    places: dict[Call, int] = {}
+    written_at: dict[Array, int] = {}
+    for position, call in enumerate(calls):
+        if call.origin not in waiting:
+            ready = [written_at[each] for each in call.inputs if each in written_at]
+            is_early = call.origin in made_for_gradients and ready
+            places[call] = max(ready) if is_early else position
+            written_at.update(dict.fromkeys(call.outputs, places[call]))
+    forward = sorted(places, key=places.__getitem__)
+    return Passes(forward, later, _owners(forward, later, backward))
+
+
+def _leading_to(calls: list[Call], results: Iterable[Array]) -> list[Call]:
+    wanted, kept = set(results), []
+    for call in reversed(calls):
+        if not wanted.isdisjoint(call.outputs):
+            kept.append(call)
+            wanted.update(call.inputs)
+    return kept[::-1]
+
+
+def _owners(forward: list[Call], later: list[Call], backward: Backward) -> dict[Call, Call]:
+    """Inside a function or a loop, names do not tell: the tensors that two calls share do."""
+    latest = {call.origin: call for call in forward}
+    touching: dict[tuple[str, Array], Call] = {}
+    for call in forward:
+        for array in call.inputs + call.outputs:
+            if array.takes_memory and not array.role:
+                touching[call.origin, array] = call
+    owners: dict[Call, Call] = {}
+
+    for call in later:
+        origin = backward.owners.get(call.origin, "")
+        if origin in latest:
+            sharing = (touching.get((origin, array)) for array in call.inputs)
+            owners[call] = latest[origin] = next(filter(None, sharing), latest[origin])
+    return owners
