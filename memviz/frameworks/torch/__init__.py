@@ -1,0 +1,10 @@
+"""PyTorch: traced on fake tensors, planned by replaying operators from saved-tensor hooks."""
+
+from importlib.util import find_spec
+
+from memviz.core.errors import MissingFrameworkError
+
+if find_spec("torch") is None:
+    raise MissingFrameworkError(
+        'This needs PyTorch, which is not installed. Install it with `pip install "torch>=2.11"`.'
+    )

@@ -1,0 +1,6 @@
+KERNELS = {}
+from contextlib import nullcontext
+
+
+def fused_kernels(device):
+    return nullcontext()

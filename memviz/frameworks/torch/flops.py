@@ -1,0 +1,31 @@
+"""The floating-point operations of a forward operator. A multiply-add is two."""
+
+import math
+
+from memviz.frameworks.torch.operators import Call, tensors_in
+
+_LEFT_FACTOR = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+
+
+def flops_of(call: Call) -> int:
+    kind, args = call.traits.kind, call.args
+    results = list(tensors_in(call.results))
+    if kind in _LEFT_FACTOR:
+        return int(2 * results[0].numel() * args[_LEFT_FACTOR[kind]].shape[-1])
+    if kind == "convolution":
+        is_transposed = args[6]
+        positions = (args[0] if is_transposed else results[0]).numel()
+        return int(2 * positions * math.prod(args[1].shape[1:]))
+    if kind == "attention":
+        query, key, value = args[:3]
+        scores = math.prod(query.shape[:-1]) * key.shape[-2]
+        return int(2 * scores * (query.shape[-1] + value.shape[-1]))
+    if kind in ("rnn", "rnn_layer"):
+        weights = args[1] if kind == "rnn" else args[1:3]
+        return int(2 * math.prod(args[0].shape[:-1]) * sum(each.numel() for each in weights))
+    if call.traits.leaves_blank:
+        return 0
+    # Else one for each element, of the input too where that is reduced rather than looked up.
+    looked_up = kind in ("embedding", "index", "index_select", "gather")
+    operands = results if looked_up else [*results, *tensors_in(args[:1])]
+    return int(max((each.numel() for each in operands), default=0))

@@ -1,0 +1,124 @@
+"""A workload's example inputs, and where each carries the batch."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from memviz.core.errors import ModelError, ShapeError, UsageError, listing, suggestion
+from memviz.core.units import parse_shape
+from memviz.core.workload import Workload
+
+LABEL = "label"
+
+
+class Inputs:
+    """Arguments by name. Those in `positional` are passed in order, the rest by keyword."""
+
+    def __init__(self, workload: Workload, module: Any) -> None:
+        parameters = inspect.signature(module.forward).parameters
+        given = workload.inputs
+        if given is None:
+            raise ShapeError(
+                f"Give example inputs for {type(module).__name__}: a tuple or a dictionary of "
+                "tensors, as in trace(module, (x,))."
+            )
+        if isinstance(given, Mapping):
+            self.values = _by_name(given, workload.input_dtypes or {})
+            self.has_label = bool(workload.loss and LABEL in given and LABEL not in parameters)
+            names = [name for name in given if not (self.has_label and name == LABEL)]
+            # A shape named `data` means the first argument, whatever the model calls that.
+            unnamed = all(name not in parameters and _is_shape(given[name]) for name in names)
+            takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+            self.positional = names if unnamed and not takes_any else []
+        else:
+            is_list = type(given) in (tuple, list)
+            arguments = list(given) if is_list else [given]
+            if is_list and _is_shape(given):
+                raise ShapeError(
+                    f"{given} is a shape. Give a tensor, or name it: {{'x': {tuple(given)}}}."
+                )
+            named = [n for n, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+            self.positional = (named + [f"input{n}" for n in range(len(arguments))])[
+                : len(arguments)
+            ]
+            self.values, self.has_label = dict(zip(self.positional, arguments, strict=True)), False
+        self._require_fit(module)
+        self.tensors = {
+            f"{name}{pytree.keystr(path)}": leaf
+            for name, value in self.values.items()
+            for path, leaf in pytree.tree_flatten_with_path(value)[0]
+            if isinstance(leaf, torch.Tensor)
+        }
+        self._axes = _batch_axes(self.tensors, workload.batch_axis, module)
+        self.batch: int = next((self.tensors[n].shape[at] for n, at in self._axes.items()), 1)
+
+    def shape_at(self, name: str, batch: int) -> list[int]:
+        shape = list(self.tensors[name].shape)
+        if name in self._axes:
+            shape[self._axes[name]] = batch
+        return shape
+
+    def arguments(self, stand_in: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any], Any]:
+        """Positional and keyword arguments, then what the loss takes beside the output."""
+        values = pytree.tree_map_only(torch.Tensor, stand_in, self.values)
+        labels = [values.pop(LABEL)] if self.has_label else []
+        return [values.pop(name) for name in self.positional], values, labels
+
+    def _require_fit(self, module: Any) -> None:
+        args, kwargs, _ = self.arguments(lambda tensor: tensor)
+        signature = inspect.signature(module.forward)
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ModelError(
+                f"{type(module).__name__}.forward({listing(signature.parameters)}) does not take "
+                f"these inputs: {error}. A dictionary is passed as keywords; to pass it as one "
+                "argument, put it in a tuple."
+            ) from None
+
+
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, tuple | list) and bool(value) and all(type(n) is int for n in value)
+
+
+def _by_name(given: Mapping[str, Any], dtypes: Mapping[str, Any]) -> dict[str, Any]:
+    """Where no input is a tensor, shapes stand for tensors that have no data."""
+    if unknown := dtypes.keys() - given.keys():
+        raise UsageError(f"There is no input {listing(unknown)} to give a dtype.")
+    if any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(dict(given))):
+        return dict(given)
+
+    def blank(name: str) -> Any:
+        dtype = dtypes.get(name, "int64" if name == LABEL else "float32")
+        return torch.empty(parse_shape(given[name], name), dtype=dtype_named(dtype), device="meta")
+
+    return {name: blank(name) if _is_shape(value) else value for name, value in given.items()}
+
+
+def dtype_named(name: Any) -> Any:
+    dtype = getattr(torch, getattr(name, "__name__", str(name)).removeprefix("torch."), None)
+    if not isinstance(dtype, torch.dtype):
+        raise UsageError(f"PyTorch has no dtype {name!r}.")
+    return dtype
+
+
+def _batch_axes(
+    tensors: dict[str, Any], stated: int | Mapping[str, int] | None, module: Any
+) -> dict[str, int]:
+    """The first input sets the batch. Another carries it if it has that length on the axis."""
+    by_name = dict(stated) if isinstance(stated, Mapping) else {}
+    for name, axis in by_name.items():
+        if name not in tensors:
+            raise UsageError(f"There is no input {name!r}.{suggestion(name, tensors)}")
+        if not -tensors[name].ndim <= axis < tensors[name].ndim:
+            raise UsageError(f"Input {name!r} has no axis {axis}.")
+    usual = stated if isinstance(stated, int) else int(not getattr(module, "batch_first", True))
+    axes = {name: by_name.get(name, usual) for name in tensors}
+    lengths = {n: tensors[n].shape[at] for n, at in axes.items() if tensors[n].ndim > at}
+    if isinstance(stated, int) and not lengths:
+        raise UsageError(f"No input has an axis {stated} to carry the batch.")
+    batch = next(iter(lengths.values()), None)
+    return {name: axes[name] for name, length in lengths.items() if length == batch}

@@ -1,0 +1,156 @@
+"""The operators and tensors of a step, as the recorder reports them."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from memviz.core.graph import Precision
+from memviz.core.plan import Fingerprint
+from memviz.core.topology import NOBODY, Operator, Reuse, Role
+from memviz.core.units import ITEM_BYTES
+from memviz.frameworks.sketch import Sketch, Value
+from memviz.frameworks.torch.flops import flops_of
+from memviz.frameworks.torch.operators import Call
+from memviz.frameworks.torch.scratch import scratch_of
+from memviz.frameworks.torch.step import Step
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+class Ledger:
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._operators: list[Operator] = []
+        self._values: list[Value] = []
+        self._writers: dict[int, int] = {}
+        self._forward_count: int | None = None
+        self._unpacked: list[int] = []
+        """By the autograd node that is running. It has them from its first operator to its last."""
+        self._announced = 0
+
+    @property
+    def in_forward(self) -> bool:
+        return self._forward_count is None
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._operators
+
+    def is_made(self, value: int) -> bool:
+        return value in self._writers
+
+    def resident(self, name: str, role: Role, tensor: Any) -> int:
+        return self._add(self._value(name, role, tensor))
+
+    def forward(
+        self,
+        call: Call,
+        name: str,
+        key: str,
+        pinned: str,
+        inputs: list[int],
+        changed: list[int],
+        made: list[Any],
+    ) -> list[int]:
+        """Return the new tensors: first those that replace `changed`, then those of `made`."""
+        operator = Operator(name, call.traits.kind, (), (), key=key, pinned=pinned)
+        operator = replace(operator, flops=(0, flops_of(call)))
+        return self._append(operator, call, Role.FEATURE_MAP, inputs, changed, made)
+
+    def backward(
+        self, call: Call, owner: int, inputs: list[int], changed: list[int], made: list[Any]
+    ) -> list[int]:
+        name = f"{self._operators[owner].name} backward"
+        holds, self._announced = tuple(self._unpacked[self._announced :]), len(self._unpacked)
+        operator = Operator(name, call.traits.kind, (), (), gradient_of=owner, holds=holds)
+        return self._append(operator, call, Role.GRADIENT, inputs, changed, made)
+
+    def end_forward(self) -> None:
+        self._forward_count = len(self._operators)
+        self._unpacked.clear()
+
+    def unpack(self, value: int) -> None:
+        self._unpacked.append(value)
+
+    def end_node(self) -> None:
+        for value in self._unpacked:
+            self.hold(value)
+        self._unpacked.clear()
+        self._announced = 0
+
+    def hold(self, value: int) -> None:
+        """The tensor was in memory until now."""
+        last = self._operators[-1]
+        if value not in (*last.inputs, *last.outputs, *last.holds):
+            self._operators[-1] = replace(last, holds=(*last.holds, value))
+
+    def pin(self, value: int, reason: str) -> None:
+        at = self._writers.get(value, NOBODY)
+        if at != NOBODY and self.in_forward and not self._operators[at].pinned:
+            self._operators[at] = replace(self._operators[at], pinned=reason)
+
+    def sketch(self, results: list[int], trained: list[int], fingerprint: Fingerprint) -> Sketch:
+        # Holding what it also reads would look like a second reader, and forbid overwriting it.
+        operators = [
+            replace(each, holds=tuple(dict.fromkeys(t for t in each.holds if t not in each.inputs)))
+            for each in self._operators
+        ]
+        count = len(operators) if self._forward_count is None else self._forward_count
+        return Sketch(operators, self._values, count, tuple(results), tuple(trained), fingerprint)
+
+    def _append(
+        self,
+        operator: Operator,
+        call: Call,
+        role: Role,
+        inputs: list[int],
+        changed: list[int],
+        made: list[Any],
+    ) -> list[int]:
+        inputs = list(dict.fromkeys(inputs))
+        values = [self._values[value]._replace(role=role) for value in changed]
+        values += [self._value("", role, tensor) for tensor in made]
+        outputs = []
+        for at, value in enumerate(values):
+            outputs.append(
+                self._add(value._replace(name=f"{operator.name}:{at}".removesuffix(":0")))
+            )
+            self._writers[outputs[-1]] = len(self._operators)
+        self._operators.append(
+            replace(
+                operator,
+                inputs=tuple(inputs),
+                outputs=tuple(outputs),
+                reuses=tuple(Reuse(inputs.index(value), at) for at, value in enumerate(changed)),
+                scratch=self._scratch(operator.name, call),
+            )
+        )
+        return outputs
+
+    def _scratch(self, name: str, call: Call) -> tuple[int, ...]:
+        if not (phases := scratch_of(call)):
+            return ()
+        dtype = self._step.dtype
+        lengths = tuple(max(nbytes // ITEM_BYTES[dtype], 0) for nbytes in phases)
+        value = Value(f"{name} scratch", Role.WORKSPACE, (), dtype, self._precision(dtype), lengths)
+        return (self._add(value),)
+
+    def _add(self, value: Value) -> int:
+        self._values.append(value)
+        return len(self._values) - 1
+
+    def _value(self, name: str, role: Role, tensor: Any) -> Value:
+        shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
+        length = tensor.untyped_storage().nbytes() // tensor.element_size()
+        if tensor.device.type != self._step.device:
+            shape = ()  # it takes none of this device's memory
+        elif length != tensor.numel():
+            shape = (length,)
+        return Value(name, role, shape, dtype, self._precision(dtype))
+
+    def _precision(self, dtype: str) -> Precision:
+        if dtype not in _FLOATS or self._step.workload.autocast:
+            return "fixed"
+        if dtype == self._step.dtype:
+            return "model"
+        return "at least float32" if dtype == "float32" else "fixed"

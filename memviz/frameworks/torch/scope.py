@@ -1,0 +1,93 @@
+"""Naming each operator by the module that runs it, so that a plan finds it again."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from memviz.core.plan import Fingerprint, digest
+from memviz.frameworks.torch.operators import Traits
+
+_WEIGHT_CAST = "weight_cast"
+_COME_AND_GO = {"clone", _WEIGHT_CAST}
+"""With a batch of one, or with autocast's cache. That is no departure from a plan."""
+
+_here = threading.local()
+
+
+class Scope:
+    """Follows one forward pass. Keys count within a module, so a change elsewhere moves none."""
+
+    def __init__(self, root: Any) -> None:
+        self._paths = {id(module): path for path, module in root.named_modules()}
+        self._stack = [""]
+        self._seen: Counter[str] = Counter()
+        self._differentiated: list[str] = []
+        self._thread = threading.get_ident()
+
+    @property
+    def path(self) -> str:
+        return self._stack[-1]
+
+    @property
+    def execution(self) -> str:
+        """A digest of the operators that gradients pass through."""
+        return digest(self._differentiated)
+
+    def next_key(self, traits: Traits, tensors: list[Any]) -> str:
+        kind = traits.kind
+        if kind == "to_copy" and isinstance(tensors[0], torch.nn.Parameter):
+            kind = _WEIGHT_CAST
+        tracked = torch.is_grad_enabled()
+        family = f"{self._stack[-1]}:{kind}" if tracked else f"{self._stack[-1]}:untracked {kind}"
+        key = f"{family}#{self._seen[family]}"
+        self._seen[family] += 1
+        if tracked and kind not in _COME_AND_GO and any(each.requires_grad for each in tensors):
+            self._differentiated.append(key)
+        return key
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """The hooks are global and brief, so nothing is left on the user's modules."""
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+            inner_plans_off(),
+        ):
+            yield
+
+    def _enter(self, module: Any, _: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self._stack.append(self._paths.get(id(module), self._stack[-1]))
+
+    def _leave(self, *_: Any) -> None:
+        if threading.get_ident() == self._thread and len(self._stack) > 1:
+            self._stack.pop()
+
+
+@contextmanager
+def inner_plans_off() -> Iterator[None]:
+    before, _here.plans_off = plans_are_off(), True
+    try:
+        yield
+    finally:
+        _here.plans_off = before
+
+
+def plans_are_off() -> bool:
+    return getattr(_here, "plans_off", False)
+
+
+def fingerprint_of(root: Any, execution: str = "") -> Fingerprint:
+    """Of the tree of modules, which is known before anything runs."""
+    tree = [(path, type(module).__name__) for path, module in root.named_modules()]
+    kinds = Counter(kind for _, kind in tree)
+    return Fingerprint(tuple(sorted(kinds.items())), digest(tree), execution)
+
+
+def path_of(key: str) -> str:
+    return key.rpartition(":")[0]

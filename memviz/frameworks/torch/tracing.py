@@ -1,0 +1,149 @@
+"""From a workload to its Graph, by running the step on fake tensors."""
+
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+
+from memviz.core.errors import DeviceError, MemvizError, ModelError
+from memviz.core.graph import Graph
+from memviz.core.topology import Role
+from memviz.core.workload import Workload
+from memviz.frameworks.sketch import Sketch, graph_from
+from memviz.frameworks.torch import fakes
+from memviz.frameworks.torch.backward import Backward
+from memviz.frameworks.torch.ledger import Ledger
+from memviz.frameworks.torch.planned import plan_within
+from memviz.frameworks.torch.recorder import Recorder
+from memviz.frameworks.torch.scope import fingerprint_of
+from memviz.frameworks.torch.step import (
+    Maker,
+    StandIns,
+    Step,
+    checked_loss,
+    randomness_restored,
+    real_on,
+)
+
+_NEEDS_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+)
+_SIGNS_OF_VALUES = ("numpy() is not supported", "data pointer", "meta tensor", "data-dependent")
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
+
+
+def trace(workload: Workload) -> Graph:
+    step = Step(workload)
+    if workload.real and step.device == "cuda" and not torch.cuda.is_available():
+        raise DeviceError('A real run on CUDA needs a GPU. Leave out real, or use device="cpu".')
+    graph = graph_from(
+        partial(_sketch, step),
+        step.batch,
+        fixed_batch="it was traced from a real run" if workload.real else "",
+        name=step.name,
+        framework="torch",
+        dtype=step.dtype,
+        allocator="last-use",
+        device=step.device,
+    )
+    if own_plan := plan_within(step.module):
+        topology = graph.topology
+        pairs = zip(topology.keys, topology.recomputable, strict=True)
+        return replace(graph, own_plan=own_plan.intersection(key for key, may in pairs if may))
+    return graph
+
+
+def _sketch(step: Step, batch: int) -> Sketch:
+    with _explained(step, batch), ExitStack() as stack:
+        stack.enter_context(randomness_restored(step.device))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if step.workload.real:
+            return _record(StandIns(step, batch, real_on(step.device)), ExitStack(), {})
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", ".*data pointer of FakeTensor")
+        stack.enter_context(fakes.fused_kernels(step.device))
+        mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        return _record(StandIns(step, batch, _fake_on(mode, step.device)), mode, fakes.KERNELS)
+
+
+def _record(stand_ins: StandIns, mode: Any, kernels: Any) -> Sketch:
+    step, ledger = stand_ins.step, Ledger(stand_ins.step)
+    recorder = Recorder(step.module, ledger, kernels)
+    backward = Backward(recorder, accumulate=step.workload.accumulate)
+
+    def model(*args: Any, **kwargs: Any) -> Any:
+        output = step.module(*args, **kwargs)
+        recorder.end_model()
+        return output
+
+    with stand_ins.in_place():
+        for entry in stand_ins.entries:
+            recorder.declare(*entry)
+        stand_ins.on_entry = recorder.declare
+        with mode, recorder.recording():
+            loss = stand_ins.loss(model)
+            if ledger.is_empty:
+                raise ModelError(f"{step.name} computes nothing from these inputs.")
+            recorder.end_forward()
+            if step.workload.training:
+                backward.run(checked_loss(loss))
+            results = recorder.alive()
+            trained = [
+                (name, weight)
+                for name, role, weight in stand_ins.entries
+                if role is Role.PARAMETER and weight in backward.reached
+            ]
+            values = [recorder.declare(name, Role.PARAMETER, weight) for name, weight in trained]
+            for name, weight in trained if step.workload.accumulate else ():
+                ledger.resident(f"{name}.grad", Role.PARAMETER_GRADIENT, weight)
+    return ledger.sketch(results, values, fingerprint_of(step.module, recorder.execution))
+
+
+def _fake_on(mode: Any, device: str) -> Maker:
+    def make(tensor: Any, shape: list[int], dtype: Any) -> Any:
+        # A counter keeps its value, since BatchNorm without a momentum divides by one.
+        is_counter = not (tensor.ndim or tensor.is_floating_point() or tensor.is_meta)
+        order, value = tensor.dim_order(), tensor.item() if is_counter else None
+        with mode:
+            if is_counter:
+                return torch.tensor(value, dtype=dtype)
+            return torch.empty_permuted(shape, order, dtype=dtype, device=device)
+
+    return make
+
+
+@contextmanager
+def _explained(step: Step, batch: int) -> Iterator[None]:
+    try:
+        yield
+    except MemvizError:
+        raise
+    except Exception as error:
+        where, said = _line_of(error), str(error).strip().partition("\n")[0][:300]
+        if isinstance(error, _NEEDS_VALUES) or any(sign in said for sign in _SIGNS_OF_VALUES):
+            raise ModelError(
+                f"{step.name} needs the values in a tensor ({said}){where}, and fake tensors have "
+                "none. Give real=True (or --real) to trace a real run on these inputs."
+            ) from error
+        subject = step.name if batch == step.batch else f"at batch {batch} it"
+        raise ModelError(f"{subject} fails{where}: {type(error).__name__}: {said}") from error
+
+
+def _line_of(error: Exception) -> str:
+    """The innermost line that is neither PyTorch's nor memviz's."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if not any(map(path.is_relative_to, _LIBRARIES)) and path.name != "contextlib.py":
+            code = f" (`{frame.line}`)" if frame.line else ""
+            return f" at {frame.filename}, line {frame.lineno}{code}"
+    return ""
