@@ -1,0 +1,1 @@
+"""Paddle: static programs after `minimize`, in the legacy form and in PIR."""

@@ -1,0 +1,57 @@
+"""Paddle, as the rest of memviz sees it."""
+
+from collections.abc import Generator
+from dataclasses import replace
+
+from memviz.core.errors import UsageError
+from memviz.core.graph import Graph
+from memviz.core.workload import Workload
+from memviz.frameworks.framework import Framework
+from memviz.frameworks.paddle import source, training
+from memviz.frameworks.paddle.shapes import ShapeFinder
+from memviz.frameworks.paddle.sketching import dtype_of, optimizer_of, sketch
+from memviz.frameworks.sketch import graph_from
+from memviz.frameworks.trial import Observation, Trial
+
+
+class Paddle(Framework):
+    title = "Paddle"
+    options = frozenset({"batch", "batch_axis", "dtype", "eager_deletion"})
+
+    def accepts(self, model: object) -> bool:
+        return source.accepts(model)
+
+    def settled(self, workload: Workload) -> Workload:
+        if workload.device == "cuda":
+            raise UsageError("memviz predicts a Paddle step for the CPU only. Leave out `device`.")
+        if "optimizer" in workload.stated_options():
+            return workload
+        return replace(workload, optimizer=optimizer_of(source.read(workload.model)))
+
+    def trace(self, workload: Workload) -> Graph:
+        program = source.Source.of(workload)
+        listing, shapes = program.listing, ShapeFinder(program)
+        without_deletion = "in-place" if listing.pir else "never-free"
+        graph = graph_from(
+            lambda batch: sketch(listing, shapes.at(batch)),
+            program.inputs.batch,
+            fixed_batch=shapes.fixed_batch,
+            name=workload.name or "program",
+            framework="paddle",
+            dtype=dtype_of(listing),
+            allocator="last-use" if workload.eager_deletion else without_deletion,
+            device="cpu",
+            what_if=True,
+        )
+        return graph.at(dtype=workload.dtype)
+
+    def run(self, workload: Workload, trial: Trial) -> Generator[Observation | None, None, None]:
+        if workload.dtype not in (None, own := dtype_of(source.read(workload.model))):
+            raise UsageError(
+                f"The program is in {own}, and memviz does not rewrite it, so {workload.dtype} "
+                "can be predicted but not measured. Build the program in that dtype."
+            )
+        return training.run(workload, trial)
+
+
+FRAMEWORK = Paddle()

@@ -1,0 +1,29 @@
+"""Importing Paddle, and making sense of what it says."""
+
+import re
+import warnings
+from typing import Any
+
+from memviz.core.errors import MissingFrameworkError
+
+
+def import_paddle() -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "No ccache found")  # only extensions are compiled
+            import paddle
+    except (ImportError, OSError) as error:
+        absent = isinstance(error, ImportError) and error.name == "paddle"
+        cause = "is not installed" if absent else f"cannot be imported ({error})"
+        raise MissingFrameworkError(
+            f"This needs Paddle, which {cause}. Install the `paddle` extra: "
+            '`pip install ".[paddle]"` in a clone of memviz.'
+        ) from None
+    return paddle
+
+
+def complaint(error: BaseException) -> str:
+    """Paddle's error without its call stacks, hints and source locations."""
+    text = re.split(r"Error Message Summary:\s*-*|\n\s*\w+Error: ", str(error))[-1]
+    text = re.sub(r"(?s)\[Hint: .*|\(at \S+:\d+\).*|^\s*(\(\w+\)|\w+Error:)", "", text)
+    return " ".join(text.split())[:400].rstrip(".: ")

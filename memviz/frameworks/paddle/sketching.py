@@ -1,0 +1,145 @@
+"""From a listing and its shapes to the sketch of a step."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from memviz.core.graph import OPTIMIZER_STATES
+from memviz.core.plan import operator_keys
+from memviz.core.topology import NOBODY, Operator, Reuse, Role
+from memviz.core.units import PRECISIONS, Shape
+from memviz.frameworks.paddle import kernels
+from memviz.frameworks.paddle.listing import Call, Listing
+from memviz.frameworks.sketch import Sketch, Value
+
+
+def sketch(listing: Listing, shapes: Mapping[str, Shape]) -> Sketch:
+    """Weights are updated in place, so the step ends with their gradients as its results."""
+    step = _Step(listing, shapes)
+    for call in listing.calls[: listing.forward_count]:
+        step.add_forward(call)
+    forward_count = len(step.operators)
+    keys = operator_keys((operator.name, operator.kind) for operator in step.operators)
+    step.operators = [replace(each, key=k) for each, k in zip(step.operators, keys, strict=True)]
+    for call in listing.calls[listing.forward_count :]:
+        step.add_backward(call)
+    trained = tuple(step.current[name] for name in listing.trained if name in step.current)
+    return Sketch(step.operators, step.values, forward_count, tuple(step.results), trained)
+
+
+def optimizer_of(listing: Listing) -> str:
+    """The optimizer of ours that holds as many arrays for each weight as the program's does."""
+    held = min(map(len, listing.states))
+    return max((n, name) for name, n in OPTIMIZER_STATES.items() if n <= held)[1]
+
+
+def further_state(listing: Listing) -> list[str]:
+    """The optimizer's arrays beyond those of `optimizer_of`. They are counted with the weights."""
+    counted = OPTIMIZER_STATES[optimizer_of(listing)]
+    return [name for names in listing.states for name in names[counted:]]
+
+
+def dtype_of(listing: Listing) -> str:
+    dtypes = [listing.variables[name].dtype for name in listing.trained]
+    return max(("float32", *PRECISIONS), key=dtypes.count)
+
+
+class _Step:
+    def __init__(self, listing: Listing, shapes: Mapping[str, Shape]) -> None:
+        self._variables, self._shapes, self._dtype = listing.variables, shapes, dtype_of(listing)
+        self._resident = set(listing.resident)
+        self.operators: list[Operator] = []
+        self.values: list[Value] = []
+        self.results: dict[int, None] = {}
+        self.current: dict[str, int] = {}
+        """The tensor that each variable holds by now. A legacy program may write one again."""
+        self._awaiting: dict[str, list[tuple[int, set[str]]]] = defaultdict(list)
+        """By kind, the forward operators without a gradient yet, and the variables they touch."""
+        self._forward_variables: set[str] = set()
+        for name in listing.fed:
+            self._write(name, Role.INPUT)
+        for name in listing.weights:
+            self._write(name, Role.STATISTIC if name in listing.statistics else Role.PARAMETER)
+        for name in further_state(listing):
+            self._write(name, Role.STATISTIC)
+
+    def add_forward(self, call: Call) -> None:
+        if operator := self._operator(call, Role.FEATURE_MAP):
+            touched = {*call.arguments, *call.results}
+            self._forward_variables |= touched
+            self._awaiting[call.kind].append((len(self.operators), touched))
+            flops = kernels.forward_flops(call, self._shapes)
+            self.operators.append(replace(operator, flops=(0, flops), pinned=kernels.pinned(call)))
+
+    def add_backward(self, call: Call) -> None:
+        if not call.updates and (operator := self._operator(call, Role.GRADIENT)):
+            self.operators.append(replace(operator, gradient_of=self._owner(call)))
+        else:
+            made = (n for n in call.arguments if n in self.current and n not in self._resident)
+            self.results |= dict.fromkeys(self.current[name] for name in made)
+
+    def _owner(self, call: Call) -> int:
+        """The last forward operator of its kind that touches all that the gradient takes."""
+        if not call.kind.endswith("_grad"):
+            return NOBODY
+        taken = self._forward_variables.intersection(call.arguments)
+        candidates = self._awaiting[call.kind.removesuffix("_grad")]
+        for at in reversed(range(len(candidates))):
+            if taken <= candidates[at][1]:
+                return candidates.pop(at)[0]
+        return NOBODY
+
+    def _operator(self, call: Call, role: Role) -> Operator | None:
+        """None for one that takes no memory, because it only changes what stays resident."""
+        written = [name for name in dict.fromkeys(call.results) if self._takes_memory(name)]
+        if not written:
+            return None
+        read = [name for name in call.arguments if name in self.current]
+        inputs = tuple(self.current[name] for name in read)
+        unread = tuple(at for at, name in enumerate(read) if name in call.unread)
+        reuses = [
+            Reuse(read.index(name), at, view=True)  # a variable that is written again
+            for at, name in enumerate(written)
+            if name in read and name not in call.unread
+        ]
+        if call.overwritable in read and call.overwritable not in call.unread:
+            reuses.append(Reuse(read.index(call.overwritable), 0))
+        outputs = tuple(
+            self._write(name, Role.WORKSPACE if _is_hidden(call, name) else role)
+            for name in written
+        )
+        kept = (self.current[name] for name in written if self._variables[name].persistable)
+        self.results |= dict.fromkeys(kept)
+        return Operator(
+            call.name,
+            call.kind,
+            inputs,
+            outputs,
+            reuses=tuple(reuses),
+            unread=unread,
+            scratch=self._scratch(call, self.values[outputs[0]]),
+        )
+
+    def _takes_memory(self, name: str) -> bool:
+        return name not in self._resident and 0 not in self._shapes[name]
+
+    def _scratch(self, call: Call, output: Value) -> tuple[int, ...]:
+        if not (elements := kernels.scratch_elements(call, self._shapes)):
+            return ()
+        name = f"{call.name} scratch"
+        self.values.append(output._replace(name=name, role=Role.WORKSPACE, shape=(elements,)))
+        return (len(self.values) - 1,)
+
+    def _write(self, name: str, role: Role) -> int:
+        dtype = self._variables[name].dtype
+        value = Value(name, role, self._shapes[name], dtype)
+        self.current[name] = len(self.values)
+        self.values.append(value if dtype == self._dtype else value._replace(precision="fixed"))
+        return self.current[name]
+
+
+def _is_hidden(call: Call, name: str) -> bool:
+    """Whether an output is only there for the backward pass."""
+    slot = next(slot for slot, names in call.outputs.items() if name in names)
+    return slot.startswith(("saved", "mask", "reserve")) and not slot.endswith("_grad")
