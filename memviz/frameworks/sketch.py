@@ -50,14 +50,20 @@ def graph_from(
 
     A `ModelError` at another batch size fixes the batch, with its message as the reason.
     """
-    here = above = sketch_at(batch)
+    here = above = far = sketch_at(batch)
+    distance = 2 - batch if batch > 2 else 4
     if not fixed_batch:
         try:
-            above = _checked_neighbour(sketch_at, here, batch)
+            neighbours = sketch_at(batch + 1), sketch_at(batch + distance)
+            _require_even_growth(here, *neighbours, distance)
+            above, far = neighbours
         except ModelError as error:
             fixed_batch = str(error).rstrip(".")
 
-    kinds = [_type(*pair) for pair in zip(here.values, above.values, strict=True)]
+    kinds = [
+        _type(*values, distance)
+        for values in zip(here.values, above.values, far.values, strict=True)
+    ]
     numbers = {kind: number for number, kind in enumerate(dict.fromkeys(kinds))}
     operators = []
     for operator, larger in zip(here.operators, above.operators, strict=True):
@@ -79,9 +85,7 @@ def graph_from(
     )
 
 
-def _checked_neighbour(sketch_at: Callable[[int], Sketch], here: Sketch, batch: int) -> Sketch:
-    distance = 2 - batch if batch > 2 else 4
-    above, far = sketch_at(batch + 1), sketch_at(batch + distance)
+def _require_even_growth(here: Sketch, above: Sketch, far: Sketch, distance: int) -> None:
     if not here.outline() == above.outline() == far.outline():
         raise ModelError("its operators change with the batch")
     for values in zip(here.values, above.values, far.values, strict=True):
@@ -89,15 +93,17 @@ def _checked_neighbour(sketch_at: Callable[[int], Sketch], here: Sketch, batch: 
             growth = next_length - length
             if growth < 0 or length + growth * distance != far_length:
                 raise ModelError(f"{values[0].name} does not grow evenly with the batch")
-    return above
 
 
-def _type(value: Value, above: Value) -> TensorType:
+def _type(value: Value, above: Value, far: Value, distance: int) -> TensorType:
     if value.dtype not in ITEM_BYTES:
         raise ModelError(f"{value.name} has the dtype {value.dtype}, whose size is not known.")
     if value.phases:
-        pairs = zip(value.phases, above.phases, strict=True)
-        phases = tuple((length, max(more - length, 0)) for length, more in pairs)
+        # Another kernel may take over between two batch sizes, and that jump is no growth.
+        phases = tuple(
+            (n, max(min(more - n, (other - n) // distance, (other - more) // (distance - 1)), 0))
+            for n, more, other in zip(value.phases, above.phases, far.phases, strict=True)
+        )
         return TensorType((1,), (0,), value.dtype, value.precision, phases).grown(0)
     growth = tuple(more - length for length, more in zip(value.shape, above.shape, strict=True))
     return TensorType(value.shape, growth, value.dtype, value.precision)

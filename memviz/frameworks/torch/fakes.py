@@ -1,6 +1,144 @@
-KERNELS = {}
-from contextlib import nullcontext
+"""Where fake tensors would run other kernels than real ones, or give results of other sizes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+aten = torch.ops.aten
+
+_PAGE = 4096
+_CUDNN_MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
+_CUDNN_RESERVE = {0: 1, 1: 1, 2: 5, 3: 5}
+"""By mode: how many hidden states' worth cuDNN keeps for each step of each layer."""
+_MASK_ALIGNMENT = 8
 
 
-def fused_kernels(device):
-    return nullcontext()
+def lstm_gate_bytes(source: Any, hidden: int) -> int:
+    steps, batch = source.shape[:2]
+    return int(steps * batch * _padded(4 * hidden, source.itemsize) * source.itemsize)
+
+
+def _padded(length: int, itemsize: int) -> int:
+    """oneDNN fills rows to whole cache lines, and avoids multiples of 256."""
+    line = 64 // itemsize
+    length = -(-length // line) * line
+    return length + line * (length % 256 == 0)
+
+
+def _onednn_lstm(source: Any, *rest: Any) -> Any:
+    """The fake kernel leaves out the workspace, which is most of what an LSTM saves."""
+    *results, workspace = aten.mkldnn_rnn_layer(source, *rest)
+    if torch.is_grad_enabled():
+        (steps, batch, width), hidden, size = source.shape, rest[1].shape[1], source.itemsize
+        states = 2 * (steps + 1) * batch
+        workspace = workspace.new_empty(
+            lstm_gate_bytes(source, hidden)
+            + steps * batch * _padded(hidden, size) * size
+            + states * _padded(max(width, hidden), size) * (2 * size + 4)
+            + states * hidden * (size + 4)
+            + 3 * _PAGE
+        )
+    return *results, workspace
+
+
+def _cudnn_rnn(*args: Any) -> Any:
+    source, _, _, buffer, hidden, cell, mode, size, _, layers, _, dropout, trains, both = args[:14]
+    *results, _, _ = aten._cudnn_rnn(*args)
+    states = source.numel() // source.shape[-1] * (1 + both) * size
+    length = states * (layers * _CUDNN_RESERVE[mode] + (layers - 1) * (1 + bool(dropout)))
+    reserve = source.new_empty(length * source.itemsize * trains, dtype=torch.uint8)
+    return *results, reserve, buffer.detach()
+
+
+def _cudnn_rnn_backward(source: Any, weights: Any, _: int, __: Any, *rest: Any) -> Any:
+    hidden, cell = rest[:2]
+    flat = source.new_empty(sum(weight.numel() for weight in weights))
+    parts = flat.split([weight.numel() for weight in weights])
+    return (
+        source.new_empty(source.shape),
+        torch.empty_like(hidden),
+        None if cell is None else torch.empty_like(cell),
+        [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)],
+    )
+
+
+def _clone(tensor: Any, **options: Any) -> Any:
+    """A node that is called by hand copies cuDNN's reserve, for a second backward pass."""
+    is_reserve = tensor.is_cuda and tensor.dtype == torch.uint8 and tensor.ndim == 1
+    return tensor.detach() if is_reserve else aten.clone(tensor, **options)
+
+
+KERNELS: dict[Any, Callable[..., Any]] = {
+    aten.mkldnn_rnn_layer.default: _onednn_lstm,
+    aten._cudnn_rnn.default: _cudnn_rnn,
+    aten._cudnn_rnn_backward.default: _cudnn_rnn_backward,
+    aten.clone.default: _clone,
+}
+
+
+@contextmanager
+def fused_kernels(device: str) -> Iterator[None]:
+    """Choose the kernels that a GPU would. PyTorch's own choice asks the driver."""
+    routes: dict[Any, Callable[..., Any]] = {}
+    if device == "cuda":
+        routes = {getattr(aten, n).input: partial(_rnn, mode) for n, mode in _CUDNN_MODES.items()}
+        if not torch.cuda.is_available():
+            routes[aten.scaled_dot_product_attention.default] = _attention
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for operator, route in routes.items():
+            library.impl(operator, partial(_routed, operator, route), "AutogradCUDA")
+        yield
+
+
+def _routed(operator: Any, route: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Another thread may be training on real tensors meanwhile."""
+    result = route(*args, **kwargs) if isinstance(args[0], FakeTensor) else None
+    return operator.decompose(*args, **kwargs) if result is None else result
+
+
+def _rnn(mode: int, source: Any, states: Any, weights: Any, has_biases: bool, *rest: Any) -> Any:
+    layers, dropout, trains, both, batch_first = rest
+    hidden, cell = states if isinstance(states, list | tuple) else (states, None)
+    size = (hidden if cell is None else cell).shape[-1]
+    projection = hidden.shape[-1] * (hidden.shape[-1] != size)
+    each_layer = len(weights) // (layers * (1 + both))
+    results = aten._cudnn_rnn(
+        *(source, weights, each_layer, weights[0].detach(), hidden, cell, mode, size, projection),
+        *(layers, batch_first, dropout, trains, both, [], None),
+    )
+    return results[: 2 if cell is None else 3]
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Flash attention where it applies, else the memory-efficient kernel, else None."""
+    if query.ndim != 4 or query.itemsize > 4:
+        return None
+    width = query.shape[-1]
+    if query.itemsize == 2 and attn_mask is None and width == value.shape[-1] <= 256:
+        flash = aten._scaled_dot_product_flash_attention
+        return flash(query, key, value, dropout_p, is_causal, scale=scale)[0]
+    if query.shape[1] != key.shape[1] or width * query.itemsize % 16:
+        return None
+    if attn_mask is not None:
+        if attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, query.new_zeros(()), query.new_full((), -torch.inf))
+        if padding := -(length := attn_mask.shape[-1]) % _MASK_ALIGNMENT:
+            attn_mask = torch.nn.functional.pad(attn_mask, (0, padding))[..., :length]
+        attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
+    learns = torch.is_grad_enabled() and any(each.requires_grad for each in (query, key, value))
+    efficient = aten._scaled_dot_product_efficient_attention
+    return efficient(query, key, value, attn_mask, learns, dropout_p, is_causal, scale=scale)[0]

@@ -131,7 +131,7 @@ class Ledger:
         if not (phases := scratch_of(call)):
             return ()
         dtype = self._step.dtype
-        lengths = tuple(max(nbytes // ITEM_BYTES[dtype], 0) for nbytes in phases)
+        lengths = tuple(nbytes // ITEM_BYTES[dtype] for nbytes in phases)
         value = Value(f"{name} scratch", Role.WORKSPACE, (), dtype, self._precision(dtype), lengths)
         return (self._add(value),)
 

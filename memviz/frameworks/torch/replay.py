@@ -48,7 +48,8 @@ class _Saved:
         require_version(self.witness, self.version, "a saved tensor")
         if self.cell is None:
             return self.witness
-        with torch.no_grad(), torch._C._DisableAutocast():
+        # Some kernels look at the gradient mode. No graph is built: no argument asks for one.
+        with torch.enable_grad(), torch._C._DisableAutocast():
             return self.layout.over(self.cell.value.materialize())
 
 

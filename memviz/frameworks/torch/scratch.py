@@ -1,2 +1,183 @@
-def scratch_of(call):
-    return ()
+"""The memory that a kernel takes and gives back while it runs, which fake tensors do not show.
+
+Each rule gives the bytes beyond the kernel's results, for each phase of its work. The rules were
+read off real runs: `python -m benchmarks.scratch` holds them against this machine.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from memviz.frameworks.torch.fakes import lstm_gate_bytes
+from memviz.frameworks.torch.operators import Call, tensors_in
+
+Phases = tuple[int, ...]
+
+_CHANNEL_BLOCK = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+_WANT_CONTIGUOUS = {
+    "layer_norm",
+    "layer_norm_backward",
+    "log_softmax",
+    "log_softmax_backward_data",
+    "softmax",
+    "softmax_backward_data",
+}
+
+
+def scratch_of(call: Call) -> Phases:
+    if (first := next(tensors_in(call.args), None)) is None:
+        return ()
+    if call.traits.kind in _WANT_CONTIGUOUS:
+        copied = _copies(*tensors_in(call.args))
+        return (copied,) if copied else ()
+    rule = (_CUDA_RULES if first.is_cuda else _CPU_RULES).get(call.traits.kind)
+    return rule(call) if rule else ()
+
+
+class _Convolution(NamedTuple):
+    input: Any
+    weight: Any
+    output: Any
+    """In the backward pass, its gradient."""
+    settings: list[Any]
+    """Stride, padding, dilation, whether it is transposed, output padding and groups."""
+
+    @classmethod
+    def of(cls, call: Call) -> "_Convolution":
+        if call.traits.kind == "convolution":
+            return cls(call.args[0], call.args[1], call.results, call.args[3:9])
+        return cls(call.args[1], call.args[2], call.args[0], call.args[4:10])
+
+    @property
+    def is_transposed(self) -> bool:
+        return bool(self.settings[3])
+
+    @property
+    def is_strided(self) -> bool:
+        return bool(max(self.settings[0]) > 1)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return bool(self.settings[5] > 1 and self.weight.shape[1] == 1)
+
+    @property
+    def layout(self) -> Any:
+        """The memory format that the kernel works in."""
+        layouts = map(torch._prims_common.suggest_memory_format, (self.input, self.weight))
+        return next((x for x in layouts if x != torch.contiguous_format), torch.contiguous_format)
+
+    @property
+    def copies(self) -> int:
+        return _copies(self.input, self.weight, self.output, layout=self.layout)
+
+    @property
+    def uses_onednn(self) -> bool:
+        backend = torch._C._select_conv_backend(self.input, self.weight, None, *self.settings)
+        return bool(backend.name.startswith("Mkldnn"))
+
+    @property
+    def columns(self) -> int:
+        """Of the unfolded input, where there is no oneDNN kernel."""
+        window = math.prod(self.weight.shape[2:])
+        if window == 1 and not self.is_strided:
+            return 0
+        return int(_size(self.output) // self.output.shape[1] * self.weight.shape[1] * window)
+
+
+def _cpu_convolution(call: Call) -> Phases:
+    """oneDNN converts the input and weights to blocks of channels, and the result back."""
+    conv = _Convolution.of(call)
+    weight, output = _size(conv.weight), _size(conv.output)
+    if not conv.uses_onednn:
+        phases = conv.columns, 0
+    elif conv.layout != torch.contiguous_format:
+        phases = weight, 0
+    else:
+        result = _blocked(conv.output)
+        phases = (
+            _blocked_input(conv) + weight + result - output,
+            result + output * conv.is_transposed,
+        )
+    return tuple(conv.copies + phase for phase in phases)
+
+
+def _cpu_convolution_backward(call: Call) -> Phases:
+    """First the input's gradient is computed and converted, then the weights'."""
+    conv, (to_input, to_weight) = _Convolution.of(call), call.args[10][:2]
+    weight, source = _size(conv.weight), _size(conv.input)
+    if not conv.uses_onednn:
+        phases = conv.columns * to_weight, 0, 0, 0
+    elif conv.layout != torch.contiguous_format:
+        phases = weight * (1 + to_weight), 0, 0, 0
+    else:
+        gradient, blocked = _blocked(conv.output), _blocked(conv.input)
+        extra = source * (conv.is_strided and not conv.is_depthwise and not conv.is_transposed)
+        phases = (
+            (gradient + weight + blocked - source - weight * to_weight) * to_input,
+            (blocked + extra - weight * to_weight) * to_input,
+            (gradient + _blocked_input(conv)) * to_weight,
+            weight * to_weight,
+        )
+    return tuple(conv.copies + phase for phase in phases)
+
+
+def _blocked(tensor: Any) -> int:
+    channels = tensor.shape[1]
+    return int(_size(tensor) // channels * -(-channels // _CHANNEL_BLOCK) * _CHANNEL_BLOCK)
+
+
+def _blocked_input(conv: _Convolution) -> int:
+    return _blocked(conv.input) if conv.input.shape[1] > 3 else 0  # an image is read as it is
+
+
+def _cpu_lstm(call: Call) -> Phases:
+    source, weights = call.args[0], _size(call.args[1]) + _size(call.args[2])
+    gates = lstm_gate_bytes(source, call.args[2].shape[1])
+    if call.traits.kind == "rnn_layer":
+        return (gates + weights,)
+    return (gates + 2 * weights + _copies(*tensors_in(call.args[10])),)
+
+
+def _cpu_product(call: Call) -> Phases:
+    """A factor that BLAS cannot walk is copied. Narrow floats are summed in float32."""
+    factors = list(tensors_in(call.args))[-2:]
+    copied = sum(_size(each) for each in factors if each.ndim == 2 and 0 in each.stride())
+    widened = call.results.itemsize == 2 and not torch.cpu._is_avx512_bf16_supported()
+    nbytes = copied + 4 * call.results.numel() * (widened and call.results.ndim == 2)
+    return (nbytes,) if nbytes else ()
+
+
+def _another_input(call: Call) -> Phases:
+    return (_size(call.args[0]),)
+
+
+def _mask(call: Call) -> Phases:
+    return (call.results.numel(),)
+
+
+def _roll(call: Call) -> Phases:
+    return _another_input(call) if len(call.args[1]) > 1 else ()
+
+
+def _copies(*tensors: Any, layout: Any = torch.contiguous_format) -> int:
+    return sum(_size(each) for each in tensors if not each.is_contiguous(memory_format=layout))
+
+
+def _size(tensor: Any) -> int:
+    return int(tensor.numel() * tensor.itemsize)
+
+
+_CPU_RULES: dict[str, Callable[[Call], Phases]] = {
+    "addmm": _cpu_product,
+    "batch_norm_backward": _another_input,
+    "convolution": _cpu_convolution,
+    "convolution_backward": _cpu_convolution_backward,
+    "mm": _cpu_product,
+    "rnn_layer": _cpu_lstm,
+    "rnn_layer_backward": _cpu_lstm,
+    "roll": _roll,
+    "safe_softmax": _mask,
+}
+_CUDA_RULES: dict[str, Callable[[Call], Phases]] = {"roll": _roll, "safe_softmax": _mask}
