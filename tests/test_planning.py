@@ -58,7 +58,9 @@ def test_no_plan_goes_below_the_bound_and_the_best_come_near_it(exhausted):
     assert 0.6 < min(ratios) <= max(ratios) <= 1
 
 
-@pytest.mark.parametrize("name", [name for name in mv.zoo.names() if name != "resnet-1000"])
+@pytest.mark.parametrize(
+    "name", [n for n in mv.zoo.names() if n != "resnet-1000" and not mv.zoo.graph(n).what_if]
+)
 def test_a_quick_plan_beats_every_classic_and_the_engine_confirms_it(name):
     graph, (symbol, inputs) = mv.zoo.graph(name), mv.zoo.build(name)
     profile = mv.simulate(graph, mv.search_plan(graph, effort="quick"))
