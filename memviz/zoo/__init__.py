@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from memviz.core.files import bundled
 from memviz.core.graph import Graph
 from memviz.core.workload import Workload
 from memviz.frameworks.dispatch import trace_all
+from memviz.zoo import paddle, tensorflow
 from memviz.zoo.aognet import aognet
 from memviz.zoo.gluon import vgg_fcn, vision_model
 from memviz.zoo.lstm import lstm
@@ -34,7 +36,7 @@ __all__ = [
 
 
 class _Preset(NamedTuple):
-    builder: Callable[..., Model]
+    builder: Callable[..., Model | Workload]
     optimizer: str = "sgd"
 
 
@@ -52,6 +54,8 @@ _PRESETS = {
     "resnet-50-tensorpack": _Preset(tensorpack_resnet, "momentum"),
     "vgg-fcn": _Preset(vgg_fcn, "adam"),
     **{f"gluon:{name}": _Preset(partial(vision_model, name)) for name in _GLUON},
+    "paddle:se-resnext-50": _Preset(paddle.se_resnext, "momentum"),
+    "tensorflow:resnet-50": _Preset(tensorflow.resnet50, "momentum"),
 }
 _FAMILIES = re.compile(r"lstm-(?P<steps>[1-9]\d{0,3})|gluon:(?P<gluon>.+)")
 
@@ -66,17 +70,20 @@ def has(name: str) -> bool:
 
 
 def build(name: str, **sizes: Any) -> Model:
-    """A network's Symbol and the shapes of its inputs."""
-    builder = _preset(name).builder
-    known = inspect.signature(builder).parameters
-    if unknown := sizes.keys() - known.keys():
-        raise UsageError(f"{name} has no size {', '.join(unknown)}. It has {', '.join(known)}.")
-    return builder(**sizes)
+    """A network's model and the shapes of its inputs."""
+    built = workload(name, **sizes)
+    return built.model, built.inputs
 
 
 def workload(name: str, **sizes: Any) -> Workload:
     """A network with its inputs and the optimizer that it is trained with."""
-    return Workload(*build(name, **sizes), optimizer=_preset(name).optimizer, name=name)
+    builder, optimizer = _preset(name)
+    known = inspect.signature(builder).parameters
+    if unknown := sizes.keys() - known.keys():
+        raise UsageError(f"{name} has no size {', '.join(unknown)}. It has {', '.join(known)}.")
+    built = builder(**sizes)
+    built = built if isinstance(built, Workload) else Workload(*built)
+    return replace(built, optimizer=optimizer, name=name)
 
 
 def graph(name: str, **sizes: Any) -> Graph:

@@ -1,11 +1,14 @@
-"""Rebuild the traced graphs in `data/`: `python -m memviz.zoo`."""
+"""Rebuild the traced graphs in `data/`, or those named: `python -m memviz.zoo [NAME ...]`."""
+
+import sys
 
 from memviz import zoo
 from memviz.core.progress import progress_bar
 from memviz.frameworks.dispatch import trace_all
 
 if __name__ == "__main__":
-    with progress_bar("Tracing the zoo", len(zoo.names()), "network") as bar:
-        for graph in trace_all([zoo.workload(name) for name in zoo.names()]):
+    names = sys.argv[1:] or zoo.names()
+    with progress_bar("Tracing the zoo", len(names), "network") as bar:
+        for graph in trace_all([zoo.workload(name) for name in names]):
             graph.save(zoo.graph_path(graph.name))
             bar.update()

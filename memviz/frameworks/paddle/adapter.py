@@ -33,7 +33,7 @@ class Paddle(Framework):
         listing, shapes = program.listing, ShapeFinder(program)
         without_deletion = "in-place" if listing.pir else "never-free"
         graph = graph_from(
-            lambda batch: sketch(listing, shapes.at(batch)),
+            lambda batch: sketch(listing, shapes.at(batch), frees=workload.eager_deletion),
             program.inputs.batch,
             fixed_batch=shapes.fixed_batch,
             name=workload.name or "program",

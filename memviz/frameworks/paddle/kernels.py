@@ -31,16 +31,26 @@ def forward_flops(call: Call, shapes: Mapping[str, Shape]) -> int:
     if call.kind in ("mul", "matmul_with_flatten"):
         return 2 * produced * prod(inputs["y"][: call.attributes["y_num_col_dims"]])
     if call.kind == "rnn":
-        weights = call.inputs.get("weightlist") or call.inputs["weight_list"]
-        return 2 * prod(_image(inputs)[:2]) * sum(prod(shapes[name]) for name in weights)
+        weights = sum(prod(shapes[name]) for name in _recurrent_weights(call))
+        return 2 * prod(_image(inputs)[:2]) * weights
     read = 0 if re.search("slice|gather|embedding|lookup", call.kind) else prod(inputs.get("x", ()))
     return (_NORMALIZATION_FLOPS if "norm" in call.kind else 1) * max(produced, read)
 
 
 def scratch_elements(call: Call, shapes: Mapping[str, Shape]) -> int:
-    """A convolution unfolds one group of one image at a time, unless it is pointwise."""
-    if not (match := _CONVOLUTION.fullmatch(call.kind)):
-        return 0
+    """What the kernel takes and gives back while it runs, for those known to take much."""
+    if call.kind == "layer_norm_grad":
+        return 2 * prod(shapes[call.inputs["x"][0]])
+    if call.kind == "rnn_grad":  # one layer's gates, and the gradients going into and out of it
+        output, gates = shapes[call.inputs["out"][0]], shapes[_recurrent_weights(call)[0]][0]
+        return prod(output[:2]) * gates + 2 * prod(output)
+    if match := _CONVOLUTION.fullmatch(call.kind):
+        return _convolution_scratch(call, shapes, match)
+    return 0
+
+
+def _convolution_scratch(call: Call, shapes: Mapping[str, Shape], match: re.Match[str]) -> int:
+    """It unfolds one group of one image at a time, and works on channels-first copies."""
     inputs = {slot: shapes[names[0]] for slot, names in call.inputs.items()}
     image, weight = _image(inputs), inputs["filter"]
     output = shapes[call.results[0]]
@@ -61,6 +71,10 @@ def pinned(call: Call) -> str:
     drops_inside = call.kind == "rnn" and call.attributes.get("dropout_prob")
     draws = _RANDOM.search(call.kind) or drops_inside
     return "draws random numbers" if draws and not call.attributes.get("is_test") else ""
+
+
+def _recurrent_weights(call: Call) -> list[str]:
+    return call.inputs.get("weightlist") or call.inputs["weight_list"]
 
 
 def _image(inputs: Mapping[str, Shape]) -> Shape:

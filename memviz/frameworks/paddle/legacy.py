@@ -44,6 +44,9 @@ def read(content: bytes) -> Listing:
                     empty.add(name)
     backward = (at for at, each in enumerate(operators) if _is_backward(each))
     calls = [_call(operator, variables) for operator in operators]
+    for call in (call for call in calls if call.kind == "rnn"):  # it is declared as bytes, wrongly
+        for name in call.outputs.get("reserve", ()):
+            variables[name] = variables[name]._replace(dtype=variables[call.results[0]].dtype)
     return Listing(calls, variables, next(backward, len(calls)), pir=False)
 
 
@@ -53,32 +56,36 @@ def inferred_shapes(content: bytes, listing: Listing, fed: Mapping[str, Shape]) 
     block = description.block(0)
     for name, shape in fed.items():
         block.find_var(name.encode()).set_shape(shape)
+    shapes = {name: variable.shape for name, variable in listing.variables.items()} | dict(fed)
     for operator, call in zip(_operators(block), listing.calls, strict=True):
         try:
             operator.infer_shape(block)
         except (ValueError, RuntimeError, IndexError, OSError) as error:
+            if any(OPEN in shapes[name] for name in call.arguments):
+                continue  # some checks take an open dimension for a wrong one
             raise ShapeError(
                 f"{call.name} ({call.kind}) does not take its inputs: {complaint(error)}."
             ) from None
-    shapes = {name: tuple(block.find_var(name.encode()).shape()) for name in listing.variables}
-    for call in listing.calls:
         for slot, names in call.outputs.items():
-            shapes |= {n: (OPEN,) for n in names if held_shape(call.kind, slot, ()) == (OPEN,)}
+            for name in names:
+                shape = tuple(block.find_var(name.encode()).shape())
+                shapes[name] = held_shape(call.kind, slot, shape) or shape
     return shapes
 
 
 def runnable(content: bytes, watched: list[str]) -> tuple[Any, list[Any]]:
     """The program, taking inputs of any shape, and what to fetch for the shapes of `watched`."""
-    paddle = import_paddle()
-    program = paddle.static.Program.parse_from_string(content)
+    program = import_paddle().static.Program.parse_from_string(content)
     block = program.global_block()
     for position in reversed(range(len(block.ops))):
         if block.ops[position].type in ("feed", "fetch"):
             block._remove_op(position)
     for variable in block.vars.values():
         variable.desc.set_need_check_feed(False)
-    with paddle.static.program_guard(program), paddle.utils.unique_name.guard("memviz_"):
-        return program, [paddle.shape(block.var(name)) for name in watched]
+    fetches = [block.create_var(name=f"{name}@SHAPE", dtype="int32") for name in watched]
+    for name, shape in zip(watched, fetches, strict=True):  # `paddle.shape` refuses some dtypes
+        block.append_op(type="shape", inputs={"Input": name}, outputs={"Out": shape})
+    return program, fetches
 
 
 def _operators(block: Any) -> list[Any]:

@@ -82,7 +82,7 @@ class Listing:
 
     @cached_property
     def weights(self) -> list[str]:
-        """Of `resident`, the model's own, moving statistics included. The rest is the optimizer's."""
+        """Of `resident`, the model's own, with its statistics. The rest is the optimizer's."""
         read = {name for call in self.calls[: self.forward_count] for name in call.arguments}
         return [name for name in self.resident if name in read]
 
@@ -137,9 +137,10 @@ def dtype_name(dtype: Any) -> str:
 
 def held_shape(kind: str, slot: str, declared: Shape) -> Shape | None:
     """The shape of an output's memory on the CPU, or None if it is declared but has none."""
-    if 0 in declared or slot in ("xshape", "reservespace", "reserve_space"):
-        return None
-    return (OPEN,) if (kind, slot) == ("rnn", "reserve") else declared
+    if (kind, slot) == ("rnn", "reserve"):  # its kernel sizes it
+        return (OPEN,)
+    is_empty = 0 in declared or slot in ("xshape", "reservespace", "reserve_space")
+    return None if is_empty else declared
 
 
 def control_flow(kind: str) -> ModelError:

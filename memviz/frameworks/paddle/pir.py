@@ -22,6 +22,8 @@ from memviz.frameworks.paddle.listing import (
 
 _SOURCES = {"builtin.parameter": "parameter_name", "pd_op.data": "name", "pd_op.feed": "name"}
 _GROUPING = ("builtin.combine", "builtin.split", "builtin.slice")
+_NEVER_IN_PLACE = ("add_grad", "subtract_grad", "transpose", "batch_norm")
+"""They have in-place twins, which the executor does not use for their first output."""
 
 
 def serialized(program: Any) -> bytes:
@@ -50,6 +52,8 @@ def runnable(content: bytes, watched: list[str]) -> tuple[Any, list[Any]]:
     for operator in program.global_block().ops:
         if operator.name() in _SOURCES and operator.result(0).use_empty():
             operator.erase()  # the executor would ask for it
+        elif operator.name() == "builtin.parameter":  # even an empty one must be in the scope
+            paddle.static.global_scope().var(operator.result(0).name).get_tensor()
     with paddle.static.program_guard(program):
         return program, [paddle.shape(values[name]) for name in watched]
 
@@ -124,7 +128,7 @@ class _Reader:
 
     def _overwritable(self, kind: str, inputs: Slots) -> str:
         """The executor swaps in an operator's in-place twin, where it has one, if it safely can."""
-        if not inputs or not hasattr(self._library.ops, f"{kind}_") or kind == "batch_norm":
+        if not inputs or not hasattr(self._library.ops, f"{kind}_") or kind in _NEVER_IN_PLACE:
             return ""
         if kind == "cross_entropy_with_softmax_grad":
             return inputs["softmax"][0]

@@ -1,4 +1,4 @@
-"""A program running on made-up data. It sets Paddle's global state, so it is for child processes."""
+"""A program running on made-up data. It sets Paddle's global state, so only children use it."""
 
 import math
 import re

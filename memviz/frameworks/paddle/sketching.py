@@ -14,9 +14,9 @@ from memviz.frameworks.paddle.listing import Call, Listing
 from memviz.frameworks.sketch import Sketch, Value
 
 
-def sketch(listing: Listing, shapes: Mapping[str, Shape]) -> Sketch:
+def sketch(listing: Listing, shapes: Mapping[str, Shape], *, frees: bool) -> Sketch:
     """Weights are updated in place, so the step ends with their gradients as its results."""
-    step = _Step(listing, shapes)
+    step = _Step(listing, shapes, frees)
     for call in listing.calls[: listing.forward_count]:
         step.add_forward(call)
     forward_count = len(step.operators)
@@ -24,6 +24,7 @@ def sketch(listing: Listing, shapes: Mapping[str, Shape]) -> Sketch:
     step.operators = [replace(each, key=k) for each, k in zip(step.operators, keys, strict=True)]
     for call in listing.calls[listing.forward_count :]:
         step.add_backward(call)
+    step.add_shared_scratch()
     trained = tuple(step.current[name] for name in listing.trained if name in step.current)
     return Sketch(step.operators, step.values, forward_count, tuple(step.results), trained)
 
@@ -46,9 +47,10 @@ def dtype_of(listing: Listing) -> str:
 
 
 class _Step:
-    def __init__(self, listing: Listing, shapes: Mapping[str, Shape]) -> None:
+    def __init__(self, listing: Listing, shapes: Mapping[str, Shape], frees: bool) -> None:
         self._variables, self._shapes, self._dtype = listing.variables, shapes, dtype_of(listing)
-        self._resident = set(listing.resident)
+        self._resident, self._frees = set(listing.resident), frees
+        self._scratch_sizes: list[int] = []
         self.operators: list[Operator] = []
         self.values: list[Value] = []
         self.results: dict[int, None] = {}
@@ -78,6 +80,13 @@ class _Step:
         else:
             made = (n for n in call.arguments if n in self.current and n not in self._resident)
             self.results |= dict.fromkeys(self.current[name] for name in made)
+
+    def add_shared_scratch(self) -> None:
+        """Kernels free their scratch even where nothing else is freed: only the largest counts."""
+        if sizes := tuple(self._scratch_sizes):
+            self.operators[-1] = replace(self.operators[-1], scratch=(len(self.values),))
+            name = "largest kernel scratch"
+            self.values.append(Value(name, Role.WORKSPACE, (1,), self._dtype, phases=sizes))
 
     def _owner(self, call: Call) -> int:
         """The last forward operator of its kind that touches all that the gradient takes."""
@@ -126,6 +135,9 @@ class _Step:
 
     def _scratch(self, call: Call, output: Value) -> tuple[int, ...]:
         if not (elements := kernels.scratch_elements(call, self._shapes)):
+            return ()
+        if not self._frees:
+            self._scratch_sizes.append(elements)
             return ()
         name = f"{call.name} scratch"
         self.values.append(output._replace(name=name, role=Role.WORKSPACE, shape=(elements,)))

@@ -12,8 +12,8 @@ from memviz.frameworks.paddle.sketching import further_state
 from memviz.frameworks.paddle.source import Source
 from memviz.frameworks.trial import STEP, Observation, Trial
 
-REORDERING = "operators run out of order"
-"""What PIR's executor adds to the step, or saves, by running each operator when it is ready."""
+REORDERING = "reordering and late frees"
+"""What the executor's threads add to a step in the program's order, or save."""
 
 
 def run(workload: Workload, trial: Trial) -> Generator[Observation | None, None, None]:
@@ -54,20 +54,27 @@ def _train(source: Source, trial: Trial, frees: bool) -> Iterator[Observation | 
 
     if not listing.pir and not frees and trial.warmup + trial.steps < 2:
         session.step()  # the legacy executor frees in its first step, whatever it is told
-    times = []
+    times, peaks = [], []
     for _ in range(trial.warmup + trial.steps):
         start = time.perf_counter()
         session.step()
         times.append(time.perf_counter() - start)
+        peaks.append(counter.peak())
         yield None
-    allocated[STEP] = peak = counter.peak()
+    allocated[STEP] = max(peaks)
     process_bytes = held_bytes(trial.device) - idle
 
-    if listing.pir and frees:  # the legacy executor's first step is in order, and is its largest
-        paddle.set_flags({"FLAGS_new_executor_sequential_run": True})
-        session.renew_executor()
-        session.step()
-        allocated[STEP] = counter.peak()
-        allocated[REORDERING] = peak - allocated[STEP]
+    if frees:  # the legacy executor runs its first step in the program's order; PIR's must be told
+        in_order = _peaks_in_order(session, counter, trial.steps) if listing.pir else peaks[:1]
+        allocated[STEP] = min(in_order)  # another thread does the freeing, and may fall behind
+        allocated[REORDERING] = max(peaks) - allocated[STEP]
     versions = {"paddle": f"{paddle.__version__} ({'PIR' if listing.pir else 'legacy'} executor)"}
     yield Observation(allocated, process_bytes, times[trial.warmup :], versions)
+
+
+def _peaks_in_order(session: Session, counter: _Counter, steps: int) -> Iterator[int]:
+    import_paddle().set_flags({"FLAGS_new_executor_sequential_run": True})
+    session.renew_executor()
+    for _ in range(steps):
+        session.step()
+        yield counter.peak()
