@@ -44,6 +44,8 @@ def bundle_outputs(node: Node, inputs: list[Any], name: str, origin: str, calls:
         case "TensorListPushBack", [Bundle(items, shape), new]:
             return [Bundle((*items, new), shape)]
         case "TensorListPopBack", [Bundle(items, shape) as bundle, stated] if items:
+            if isinstance(items[-1], Array):  # the list held it until now, read or not
+                calls.append(Call(name, node, origin, items[-1:], ()))
             return [Bundle(items[:-1], shape), item(bundle, -1, stated)]
         case "TensorListSetItem", [Bundle(items, shape), Array(value=np.ndarray() as at), new]:
             before = (items + (None,) * int(at))[: int(at)]

@@ -1,6 +1,7 @@
 """TensorFlow's memory counter, and what its peak is made of."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -29,14 +30,15 @@ def in_use() -> int:
 
 
 def weigh(train: Callable[..., None], resident: int) -> dict[str, int]:
-    """Run one more step, traced. The parts sum to the counter's peak less `resident`."""
-    tf = import_tensorflow()
-    metadata = tf.compat.v1.RunMetadata()
-    options = tf.compat.v1.RunOptions(trace_level=tf.compat.v1.RunOptions.SOFTWARE_TRACE)
-    between_steps = in_use()
-    tf.config.experimental.reset_memory_stats(_DEVICE)
-    train(options=options, run_metadata=metadata)
-    peak = tf.config.experimental.get_memory_info(_DEVICE)["peak"] - between_steps
+    """Run two more steps. The parts sum to the counter's peak in an ordinary one, less `resident`.
+
+    The other is traced, and runs one operator at a time, which gives the same peak every time.
+    """
+    v1, between_steps = import_tensorflow().compat.v1, in_use()
+    side_by_side = _peak_of(train)
+    metadata = v1.RunMetadata()
+    options = v1.RunOptions(trace_level=v1.RunOptions.SOFTWARE_TRACE, inter_op_thread_pool=-1)
+    one_by_one = _peak_of(partial(train, options=options, run_metadata=metadata))
 
     devices = metadata.step_stats.dev_stats
     events = sorted(each for d in devices for node in d.node_stats for each in _events(node))
@@ -44,11 +46,19 @@ def weigh(train: Callable[..., None], resident: int) -> dict[str, int]:
     tensors = _highest(each.allocated for each in events if not each.is_scratch)
     requested = _highest(each.requested for each in events if not each.is_scratch)
     return {
-        STEP: peak - (everything - requested),
+        STEP: one_by_one - between_steps - (everything - requested),
         WORKSPACE: everything - tensors,
         "rounded up by the allocator": tensors - requested,
+        "operators side by side": side_by_side - one_by_one,
         "constants of the session": between_steps - resident,
     }
+
+
+def _peak_of(train: Callable[[], None]) -> int:
+    experimental = import_tensorflow().config.experimental
+    experimental.reset_memory_stats(_DEVICE)
+    train()
+    return int(experimental.get_memory_info(_DEVICE)["peak"])
 
 
 def _highest(changes: Iterable[int]) -> int:

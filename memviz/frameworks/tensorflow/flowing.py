@@ -59,7 +59,7 @@ class Untaken:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One run of a kernel."""
+    """One run of a kernel. One without outputs only marks how long its inputs are held."""
 
     name: str
     node: Node

@@ -23,7 +23,7 @@ def optimizer_of(model: Any) -> str:
     kind = type(optimizer).__name__.lower()
     if "adam" in kind or kind in ("lamb", "adadelta", "ftrl"):
         return "adam"
-    has_one_state = kind in ("rmsprop", "adagrad", "lion") or getattr(optimizer, "momentum", 0)
+    has_one_state = kind in ("rmsprop", "adagrad", "lion") or getattr(optimizer, "momentum", False)
     return "momentum" if has_one_state else "sgd"
 
 
@@ -41,7 +41,8 @@ def step_of(workload: Workload) -> Step:
     trained = [model.trainable_weights[int(at)] for at in step.unfrozen(weights, workload.frozen)]
     recording = _Recording(model, objective, trained, feeding, given, workload.input_dtypes or {})
     try:
-        graph = import_tensorflow().function(recording.record).get_concrete_function().graph
+        function = import_tensorflow().function(recording.record, autograph=False)
+        graph = function.get_concrete_function().graph
     except MemvizError:
         raise
     except Exception as error:
@@ -93,7 +94,7 @@ class _Recording:
         tf = self._tf
         self.feeds = {}
         data = {feed.name: self._placeholder(feed) for feed in self._feeding.feeds.values()}
-        output = self._model(_arranged(self._model, data), training=True)
+        output = tf.autograph.to_graph(_forward)(self._model, _arranged(self._model, data))
         loss = self._objective.total(output, self._label)
         self.loss = loss.name
         handles = [_handle(each) for each in self._trained]
@@ -118,6 +119,11 @@ class _Recording:
         feed = Feed(name, _dtype_name(self._dtypes.get(name, dtype)), declared)
         [shaped] = inputs.complete({name: feed}, self._given, self._feeding.batch).feeds.values()
         return self._placeholder(shaped)
+
+
+def _forward(model: Any, data: Any) -> Any:
+    """AutoGraph converts this and the layers, as under `fit`, and none of memviz around it."""
+    return model(data, training=True)
 
 
 def _require_traceable(model: Any) -> None:

@@ -66,8 +66,8 @@ def flops(call: Call) -> int:
     if op in ("Conv2DBackpropInput", "Conv3DBackpropInputV2"):  # a transposed convolution
         return 2 * prod(shapes[2]) * prod(shapes[1][:-1])
     if op == "MatMul" or op.startswith("BatchMatMul"):
-        transposed = call.node.attributes["transpose_a" if op == "MatMul" else "adj_x"].b
-        return 2 * produced * shapes[0][-2 if transposed else -1]
+        flag = call.node.attributes.get("transpose_a" if op == "MatMul" else "adj_x")
+        return 2 * produced * shapes[0][-2 if flag and flag.b else -1]
     if op == "Einsum":
         return 2 * produced * _contracted(call.node.attributes["equation"].s.decode(), shapes)
     passes = _NORMALIZATION_FLOPS if re.search("Norm(V.)?$|LRN", op) else 1

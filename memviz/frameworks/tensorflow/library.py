@@ -31,16 +31,6 @@ def evaluated(tensor: Any) -> Any:
     return try_evaluate_constant(tensor)
 
 
-def function_body(function: Any) -> tuple[list[Any], list[str], list[str]]:
-    """A FunctionDef's nodes, arguments and results, named as in a GraphDef."""
-    from tensorflow.python.framework.function_def_to_graph import function_def_to_graph_def
-
-    body, flat_names = function_def_to_graph_def(function)
-    signature = function.signature
-    results = [flat_names[function.ret[each.name]] for each in signature.output_arg]
-    return list(body.node), [each.name for each in signature.input_arg], results
-
-
 def complaint(error: BaseException) -> str:
     """An error of TensorFlow's or Keras's without its stack trace, colours and node listing."""
     text = re.sub(r"\x1b\[\d+m", "", str(getattr(error, "message", error)))

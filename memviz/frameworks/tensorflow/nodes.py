@@ -84,7 +84,7 @@ def in_running_order(nodes: Mapping[str, Node]) -> list[Node]:
             "follow. Call `tf.compat.v1.enable_control_flow_v2()` before building, or unroll it."
         )
     placed: dict[str, Node] = {}
-    pending = list(reversed(nodes))
+    pending = list(nodes)[::-1]
     while pending:
         node = nodes[pending[-1]]
         if waiting := [parent for parent in node.parents if parent not in placed]:

@@ -12,10 +12,12 @@ class Passes(NamedTuple):
     backward: list[Call]
     owners: dict[Call, Call]
     """The forward call whose gradient each backward one helps to compute."""
+    holds: dict[Call, list[Array]]
+    """What a loop or a function saved for its gradient and lets go of at a backward call."""
 
 
 def passes_of(calls: list[Call], results: Iterable[Array], backward: Backward) -> Passes:
-    calls = _leading_to(calls, results)
+    everything, calls = calls, _leading_to(calls, results)
     waiting, made_for_gradients = backward.waiting_for_a_loss(), set(backward.names)
     later = [call for call in calls if call.origin in waiting]
 
@@ -29,7 +31,26 @@ def passes_of(calls: list[Call], results: Iterable[Array], backward: Backward) -
             places[call] = max(ready) if is_early else position
             written_at.update(dict.fromkeys(call.outputs, places[call]))
     forward = sorted(places, key=places.__getitem__)
-    return Passes(forward, later, _owners(forward, later, backward))
+    return Passes(
+        forward,
+        later,
+        _owners(forward, later, backward),
+        _holds(everything, forward, later, waiting),
+    )
+
+
+def _holds(
+    everything: list[Call], forward: list[Call], later: list[Call], waiting: set[str]
+) -> dict[Call, list[Array]]:
+    written, holders = {array for call in forward for array in call.outputs}, set(later)
+    holds: dict[Call, list[Array]] = {}
+    pending: list[Array] = []
+    for call in everything:
+        if not call.outputs and call.origin in waiting:
+            pending += (array for array in call.inputs if array in written)
+        elif pending and call in holders:
+            holds[call], pending = list(dict.fromkeys(pending)), []
+    return holds
 
 
 def _leading_to(calls: list[Call], results: Iterable[Array]) -> list[Call]:

@@ -1,17 +1,20 @@
 """From a step to its Graph."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
+
+from msgspec.structs import replace
 
 from memviz.core.errors import ModelError
 from memviz.core.graph import Graph, Precision
 from memviz.core.plan import operator_keys
 from memviz.core.topology import NOBODY, Operator, Reuse, Role
-from memviz.core.units import PRECISIONS
+from memviz.core.units import ITEM_BYTES, PRECISIONS
 from memviz.frameworks.sketch import Sketch, Value, graph_from
 from memviz.frameworks.tensorflow import kernels
 from memviz.frameworks.tensorflow.backward import Backward
-from memviz.frameworks.tensorflow.flowing import Array, Call
+from memviz.frameworks.tensorflow.flowing import Array
+from memviz.frameworks.tensorflow.layers import Layer, layers_of
 from memviz.frameworks.tensorflow.passes import passes_of
 from memviz.frameworks.tensorflow.step import Step
 from memviz.frameworks.tensorflow.walk import Walker
@@ -47,6 +50,11 @@ class _Tensors:
             self.values.append(Value(array.name, array.role or role, array.shape, array.dtype))
         return tuple(range(first, len(self.values)))
 
+    def add_scratch(self, layer: str, phases: list[int], dtype: str) -> int:
+        elements = tuple(nbytes // ITEM_BYTES[dtype] for nbytes in phases)
+        self.values.append(Value(f"{layer} (scratch)", Role.WORKSPACE, (), dtype, phases=elements))
+        return len(self.values) - 1
+
     def find(self, arrays: Iterable[Array]) -> tuple[int, ...]:
         return tuple(self.positions[each.shows or each] for each in arrays if each.takes_memory)
 
@@ -54,20 +62,34 @@ class _Tensors:
 def _sketch(walker: Walker, backward: Backward, dtype: str, batch: int) -> Sketch:
     walked = walker.walk(batch)
     results = [*walked.losses, *walked.gradients.values()]
-    forward, later, owners = passes_of(walked.calls, results, backward)
-    if not forward:
+    passes = passes_of(walked.calls, results, backward)
+    if not passes.forward:
         raise ModelError("The loss is a constant, so there is no step to follow.")
+    forward, later = layers_of(passes.forward), [Layer.of(call) for call in passes.backward]
+    read = {array for layer in forward + later for array in layer.inputs}
+    read.update(results, *passes.holds.values())
     tensors = _Tensors()
     tensors.add(walked.residents, Role.INPUT)
-    keys = operator_keys((call.name, call.node.op) for call in forward)
-    positions = {call: position for position, call in enumerate(forward)}
+
+    keys = operator_keys((layer.name, layer.kind) for layer in forward)
     operators = [
-        _operator(call, tensors, Role.FEATURE_MAP, key=key)
-        for call, key in zip(forward, keys, strict=True)
+        replace(
+            _operator(layer, layer.outputs(read), tensors, Role.FEATURE_MAP),
+            key=key,
+            flops=(0, sum(map(kernels.flops, layer.calls))),
+            pinned=kernels.pinned(layer.calls[0]),
+        )
+        for layer, key in zip(forward, keys, strict=True)
     ]
-    for call in later:
-        owner = positions[owners[call]] if call in owners else NOBODY
-        operators.append(_operator(call, tensors, Role.GRADIENT, gradient_of=owner))
+    positions = {call: at for at, layer in enumerate(forward) for call in layer.calls}
+    operators += [
+        replace(
+            _operator(layer, call.outputs, tensors, Role.GRADIENT),
+            gradient_of=positions[passes.owners[call]] if call in passes.owners else NOBODY,
+            holds=tensors.find(passes.holds.get(call, ())),
+        )
+        for layer, call in zip(later, passes.backward, strict=True)
+    ]
     return Sketch(
         operators,
         _with_precisions(tensors.values, operators, dtype),
@@ -77,9 +99,14 @@ def _sketch(walker: Walker, backward: Backward, dtype: str, batch: int) -> Sketc
     )
 
 
-def _operator(
-    call: Call, tensors: _Tensors, role: Role, *, key: str = "", gradient_of: int = NOBODY
-) -> Operator:
+def _operator(layer: Layer, outputs: Sequence[Array], tensors: _Tensors, role: Role) -> Operator:
+    operator = Operator(
+        layer.name, layer.kind, tensors.find(layer.inputs), tensors.add(outputs, role)
+    )
+    if len(layer.calls) > 1:
+        scratch = tensors.add_scratch(layer.name, layer.scratch_bytes(outputs), outputs[0].dtype)
+        return replace(operator, scratch=(scratch,))
+    [call] = layer.calls
     read = [at for at, each in enumerate(call.inputs) if each.takes_memory]
     written = [at for at, each in enumerate(call.outputs) if each.takes_memory]
     reuses = tuple(
@@ -87,17 +114,7 @@ def _operator(
         for source, target in kernels.reuses(call)
         if source in read and target in written
     )
-    return Operator(
-        call.name,
-        call.node.op,
-        tensors.find(call.inputs),
-        tensors.add(call.outputs, role),
-        gradient_of=gradient_of,
-        key=key,
-        flops=(0, kernels.flops(call) if key else 0),
-        reuses=reuses,
-        pinned=kernels.pinned(call) if key else "",
-    )
+    return replace(operator, reuses=reuses)
 
 
 def _with_precisions(values: list[Value], operators: list[Operator], dtype: str) -> list[Value]:

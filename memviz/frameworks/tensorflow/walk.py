@@ -15,23 +15,19 @@ from memviz.core.topology import Role
 from memviz.frameworks.tensorflow import kernels
 from memviz.frameworks.tensorflow.bundles import bundle_outputs
 from memviz.frameworks.tensorflow.flowing import Array, Bundle, Call, Handle, Unknown, Untaken
+from memviz.frameworks.tensorflow.functions import Functions
 from memviz.frameworks.tensorflow.inference import Inference, Output
-from memviz.frameworks.tensorflow.library import complaint, function_body, import_tensorflow
+from memviz.frameworks.tensorflow.library import complaint, import_tensorflow
 from memviz.frameworks.tensorflow.nodes import Node, by_name, in_running_order, node_name
 from memviz.frameworks.tensorflow.step import Step
 
 MOST_ITERATIONS = 10_000
 _LARGEST_SMALL_CONSTANT = 1024
+_BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase", "Switch", "RefSwitch"})
 _HANDING_ON = frozenset(
     {"Identity", "IdentityN", "RefIdentity", "StopGradient", "PreventGradient", "CheckNumerics"}
     | {"EnsureShape", "PlaceholderWithDefault", "DebugGradientIdentity"}
 )
-
-
-class _Function(NamedTuple):
-    nodes: list[Node]
-    arguments: list[str]
-    results: list[str]
 
 
 class Walked(NamedTuple):
@@ -48,8 +44,7 @@ class Walker:
         self._tf, self._step, self._inference = import_tensorflow(), step, Inference()
         self.nodes = by_name(step.definition.node)
         self._order = in_running_order(self.nodes)
-        self._library = {each.signature.name: each for each in step.definition.library.function}
-        self._functions: dict[str, _Function] = {}
+        self._functions = Functions(step.definition.library)
         self._small_constants: dict[Node, Array] = {}
         self._large_constants: dict[Node, Array] = {}
         self._calls: list[Call] = []
@@ -105,20 +100,17 @@ class Walker:
         return [tensor(name) for name in results]
 
     def _outputs(self, node: Node, inputs: list[Any], name: str, origin: str) -> Any:
-        op = (
-            node.op.removeprefix("Stateless")
-            if node.op.endswith(("If", "While", "Case"))
-            else node.op
-        )
+        op = node.op
         if op in _HANDING_ON:
             return inputs
-        if op in self._library:
+        if op in self._functions:
             return self._call(op, inputs, name, origin)
         if op.endswith("PartitionedCall"):
+            self._hold(node, inputs, name, origin)
             return self._call(node.attributes["f"].func.name, inputs, name, origin)
-        if op == "While":
+        if op in ("While", "StatelessWhile"):
             return self._loop(node, inputs, name, origin)
-        if op in ("If", "Case", "Switch", "RefSwitch"):
+        if op in _BRANCHES:
             return self._branch(node, inputs, name, origin)
         if op == "Const":
             return [self._constant(node, name)]
@@ -188,14 +180,15 @@ class Walker:
         return known
 
     def _call(self, function: str, inputs: Sequence[Any], scope: str, origin: str) -> list[Any]:
-        if function not in self._functions:
-            nodes, arguments, results = function_body(self._library[function])
-            self._functions[function] = _Function(
-                in_running_order(by_name(nodes)), arguments, results
-            )
-        body = self._functions[function]
+        body = self._functions.body(function)
         given = dict(zip(body.arguments, inputs, strict=True))
         return self._run(body.nodes, given, body.results, f"{scope}/", origin)
+
+    def _hold(self, node: Node, held: list[Any], name: str, origin: str) -> None:
+        """A function keeps its arguments until it starts, and a loop until it ends, read or not."""
+        items = (item for each in held for item in getattr(each, "items", [each]))
+        arrays = tuple(item for item in items if isinstance(item, Array))
+        self._calls.append(Call(name, node, origin, arrays, ()))
 
     def _branch(self, node: Node, inputs: list[Any], name: str, origin: str) -> Any:
         is_switch = node.op.endswith("Switch")
@@ -224,6 +217,7 @@ class Walker:
                     "predicted. Give it a fixed number of iterations."
                 )
             if not goes_on.value:
+                self._hold(node, state, name, origin)
                 return state
             state = self._call(body, state, f"{name}/{iteration}", origin)
         return Unknown(f"The loop {name} is beyond the limit of {MOST_ITERATIONS:,} iterations.")
