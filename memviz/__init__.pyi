@@ -19,6 +19,8 @@ from .core.table import Table as Table
 from .core.units import format_size as format_size
 from .core.units import parse_size as parse_size
 from .core.workload import Workload as Workload
+from .frameworks.torch.checkpoints import module_plan as module_plan
+from .frameworks.torch.checkpoints import to_checkpoint_code as to_checkpoint_code
 from .measuring.harness import auto_device as auto_device
 from .measuring.harness import calibrate as calibrate
 from .measuring.harness import measure as measure

@@ -5,7 +5,6 @@ os.environ.update(MXNET_SUBGRAPH_BACKEND="NONE", MPLBACKEND="Agg")
 import pytest
 from hypothesis import settings
 from matplotlib import pyplot
-from networks import small_resnet
 
 import memviz as mv
 
@@ -21,6 +20,8 @@ def resnet50():
 @pytest.fixture(scope="session")
 def small():
     """A small residual network: its symbol, its inputs and its graph."""
+    from networks import small_resnet  # here, so that the PyTorch tests run without MXNet
+
     symbol, inputs = small_resnet()
     return symbol, inputs, mv.trace(symbol, inputs, name="small")
 

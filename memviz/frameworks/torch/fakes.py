@@ -22,6 +22,10 @@ def lstm_gate_bytes(source: Any, hidden: int) -> int:
     return int(steps * batch * _padded(4 * hidden, source.itemsize) * source.itemsize)
 
 
+def is_padded(weight: Any) -> bool:
+    return bool(_padded(weight.shape[1], weight.itemsize) != weight.shape[1])
+
+
 def _padded(length: int, itemsize: int) -> int:
     """oneDNN fills rows to whole cache lines, and avoids multiples of 256."""
     line = 64 // itemsize

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from memviz.frameworks.torch.fakes import lstm_gate_bytes
+from memviz.frameworks.torch.fakes import is_padded, lstm_gate_bytes
 from memviz.frameworks.torch.operators import Call, tensors_in
 
 Phases = tuple[int, ...]
 
 _CHANNEL_BLOCK = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+_PARTIAL_SUMS = 255
+"""Copies of a wide depthwise kernel that oneDNN sums its gradient in, with channels last."""
 _WANT_CONTIGUOUS = {
     "layer_norm",
     "layer_norm_backward",
@@ -59,8 +61,12 @@ class _Convolution(NamedTuple):
         return bool(max(self.settings[0]) > 1)
 
     @property
+    def groups(self) -> int:
+        return int(self.settings[5])
+
+    @property
     def is_depthwise(self) -> bool:
-        return bool(self.settings[5] > 1 and self.weight.shape[1] == 1)
+        return bool(self.groups > 1 and self.weight.shape[1] == 1)
 
     @property
     def layout(self) -> Any:
@@ -75,7 +81,7 @@ class _Convolution(NamedTuple):
     @property
     def uses_onednn(self) -> bool:
         backend = torch._C._select_conv_backend(self.input, self.weight, None, *self.settings)
-        return bool(backend.name.startswith("Mkldnn"))
+        return not backend.name.startswith("Slow")
 
     @property
     def columns(self) -> int:
@@ -110,10 +116,11 @@ def _cpu_convolution_backward(call: Call) -> Phases:
     if not conv.uses_onednn:
         phases = conv.columns * to_weight, 0, 0, 0
     elif conv.layout != torch.contiguous_format:
-        phases = weight * (1 + to_weight), 0, 0, 0
+        is_unfolded = conv.is_depthwise and conv.weight.shape[-1] > 3
+        phases = weight * (1 + to_weight + _PARTIAL_SUMS * is_unfolded * to_weight), 0, 0, 0
     else:
         gradient, blocked = _blocked(conv.output), _blocked(conv.input)
-        extra = source * (conv.is_strided and not conv.is_depthwise and not conv.is_transposed)
+        extra = source * (conv.is_strided and conv.groups == 1 and not conv.is_transposed)
         phases = (
             (gradient + weight + blocked - source - weight * to_weight) * to_input,
             (blocked + extra - weight * to_weight) * to_input,
@@ -137,7 +144,8 @@ def _cpu_lstm(call: Call) -> Phases:
     gates = lstm_gate_bytes(source, call.args[2].shape[1])
     if call.traits.kind == "rnn_layer":
         return (gates + weights,)
-    return (gates + 2 * weights + _copies(*tensors_in(call.args[10])),)
+    converted = sum(_size(each) for each in call.args[1:3] if is_padded(each))
+    return (gates + weights + converted + _copies(*tensors_in(call.args[10])),)
 
 
 def _cpu_product(call: Call) -> Phases:
