@@ -7,12 +7,30 @@ from engine import MIB
 
 import memviz as mv
 
+FROM_OTHER_FRAMEWORKS = {"paddle:se-resnext-50": 61_046_696, "tensorflow:resnet-50": 25_557_032}
 
-@pytest.mark.parametrize("name", mv.zoo.names())
+
+@pytest.mark.parametrize("name", [n for n in mv.zoo.names() if n not in FROM_OTHER_FRAMEWORKS])
 def test_saved_graph_is_fresh_and_equals_the_engine(name):
     workload, saved = mv.zoo.workload(name), mv.zoo.graph(name)
     assert mv.trace(workload) == saved, "run `make data`"
     assert mv.simulate(saved).peak_bytes // MIB == engine.pool_mib(workload.model, workload.inputs)
+
+
+@pytest.mark.parametrize(("name", "parameters"), FROM_OTHER_FRAMEWORKS.items())
+def test_saved_graph_of_another_framework_is_fresh_and_the_published_network(name, parameters):
+    saved = mv.zoo.graph(name)
+    assert mv.trace(mv.zoo.workload(name)) == saved, "run `make data`"
+    assert saved.parameters == parameters
+
+
+@pytest.mark.parametrize(
+    ("name", "twin"),
+    [("paddle:se-resnext-50", "se-resnext-50"), ("tensorflow:resnet-50", "resnet-50-tensorpack")],
+)
+def test_a_network_costs_the_same_flops_in_two_frameworks(name, twin):
+    flops = mv.zoo.graph(twin, batch=2).forward_flops
+    assert mv.zoo.graph(name, batch=2).forward_flops == pytest.approx(flops, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -46,9 +64,10 @@ def test_sizes_are_arguments():
 def test_exploring_needs_no_framework_and_tracing_names_the_install_command():
     program = """
 import sys
-sys.modules["mxnet"] = None
+sys.modules.update(mxnet=None, paddle=None, tensorflow=None)
 import memviz as mv
-print(mv.explore(mv.zoo.graph("resnet-50").at(batch=8)).profile.peak_bytes > 0)
+names = ["resnet-50", "paddle:se-resnext-50", "tensorflow:resnet-50"]
+print(all(mv.explore(name, batch=8).profile.peak_bytes > 0 for name in names))
 try:
     mv.zoo.build("resnet-50")
 except mv.MissingFrameworkError as error:

@@ -9,6 +9,7 @@ from memviz.core.errors import EngineError, ShapeError
 from memviz.core.units import ITEM_BYTES, Shape, format_size
 from memviz.frameworks.paddle import legacy
 from memviz.frameworks.paddle.listing import OPEN
+from memviz.frameworks.paddle.propagation import propagated_shapes
 from memviz.frameworks.paddle.session import Session, in_child
 from memviz.frameworks.paddle.source import Source
 
@@ -39,6 +40,8 @@ class ShapeFinder:
 
     def at(self, batch: int) -> Shapes:
         shapes = self._stated(batch)
+        if unknown := set(_open_among(shapes)).difference(self._open):
+            raise ShapeError(f"{min(unknown)} has no shape at batch {batch}")
         if not self._open:
             return shapes
         if isinstance(growth := self._growth, str):
@@ -51,14 +54,13 @@ class ShapeFinder:
 
     def _stated(self, batch: int) -> Shapes:
         fed = self._inputs.at(batch)
-        if self._listing.pir:  # Python has no access to PIR's shape inference
-            return {name: each.shape for name, each in self._listing.variables.items()} | fed
+        if self._listing.pir:
+            return propagated_shapes(self._listing, fed)
         return legacy.inferred_shapes(self._source.content, self._listing, fed)
 
     @cached_property
     def _open(self) -> list[str]:
-        shapes = self._stated(self._inputs.batch)
-        return [name for name, shape in shapes.items() if min(shape, default=1) < 0]
+        return _open_among(self._stated(self._inputs.batch))
 
     @cached_property
     def _growth(self) -> tuple[Shapes, Shapes] | str:
@@ -95,6 +97,10 @@ class ShapeFinder:
         job = partial(_watch, names=self._open, batches=batches)
         flags = {"eager_delete_tensor_gb": "0", "pir_apply_inplace_pass": "0"}
         return list(in_child(job, self._source, flags=flags, timeout=_TIMEOUT))
+
+
+def _open_among(shapes: Shapes) -> list[str]:
+    return [name for name, shape in shapes.items() if min(shape, default=1) < 0]
 
 
 def _extended(first: Shape, second: Shape, samples: int) -> Shape:
