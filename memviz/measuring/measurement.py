@@ -219,4 +219,11 @@ class Measurement:
                 f"The prediction is the engine's own figure, of which it never allocates "
                 f"{format_size(unallocated)}: it sums shared tensors' gradients in place."
             )
+        others = [
+            f"{part} {format_size(count)}"
+            for part, count in self.planned.measured.items()
+            if count and part != WORKSPACE and part not in self.planned.predicted
+        ]
+        if others:
+            remarks.append(f"Measured apart from the step, and not predicted: {', '.join(others)}.")
         return [*remarks, self.note] if self.note else remarks
