@@ -53,7 +53,8 @@ def test_the_legacy_executor_takes_what_is_predicted(eager_deletion):
 def test_pir_takes_what_is_predicted_and_its_own_order_is_a_line_of_the_reconciliation():
     run = measured(branching(pir=True, optimizer="RMSProp"), steps=5)
     assert run.measured_bytes == pytest.approx(run.predicted_bytes, rel=0.1)
-    assert REORDERING in run.reconcile().index
+    table = run.reconcile().measured_bytes
+    assert table["allocator's peak"] == table[:REORDERING].sum()
     resident = ("inputs", "weights", "optimizer state")
     predicted = sum(run.predicted[part] for part in resident)
     assert sum(run.measured[part] for part in resident) == pytest.approx(predicted, abs=64)

@@ -17,6 +17,7 @@ def test_saved_graph_is_fresh_and_equals_the_engine(name):
     assert mv.simulate(saved).peak_bytes // MIB == engine.pool_mib(workload.model, workload.inputs)
 
 
+@pytest.mark.filterwarnings("ignore:::paddle.*")
 @pytest.mark.parametrize(("name", "parameters"), FROM_OTHER_FRAMEWORKS.items())
 def test_saved_graph_of_another_framework_is_fresh_and_the_published_network(name, parameters):
     saved = mv.zoo.graph(name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from memviz.core.errors import ShapeError, UsageError, listing, suggestion
 from memviz.core.units import Shape, format_shape, parse_shape
@@ -41,11 +42,12 @@ def find_inputs(program: Listing, workload: Workload) -> Inputs:
     return inputs
 
 
-def _given(declared: dict[str, Shape], given: object) -> dict[str, Shape]:
+def _given(declared: dict[str, Shape], given: Any) -> dict[str, Shape]:
     if given is None:
         return {}
     shapes = {}
-    for name, value in (given if isinstance(given, Mapping) else {"": given}).items():
+    named: Mapping[str, Any] = given if isinstance(given, Mapping) else {"": given}
+    for name, value in named.items():
         name = name or next(iter(declared))
         if name not in declared:
             raise ShapeError(
