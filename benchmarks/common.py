@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import mxnet as mx
+from memviz.frameworks.mxnet.library import import_mxnet
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ def median_seconds(work: Callable[[T], object], cases: Iterable[T]) -> float:
 def simple_bind(symbol: Any, inputs: Mapping[str, Sequence[int]]) -> Any:
     fed = {*inputs, "softmax_label"}
     requests = {name: "null" if name in fed else "write" for name in symbol.list_arguments()}
-    return symbol.simple_bind(mx.cpu(), grad_req=requests, **inputs)
+    return symbol.simple_bind(import_mxnet().cpu(), grad_req=requests, **inputs)
 
 
 def engine_mib(symbol: Any, inputs: Mapping[str, Sequence[int]]) -> int:

@@ -126,7 +126,7 @@ def test_any_plan_takes_the_predicted_memory(seed):
 def test_a_loop_with_autocast_accumulation_and_other_sizes(build):
     def loop(case, model):
         optimizer = torch.optim.Adam(model.parameters())
-        for sizes in ((4, 16), (3, 24), (1, 8)):
+        for sizes in ((4, 16), (3, 24), (2, 8)):
             optimizer.zero_grad()
             for _ in range(2):
                 build(*sizes)._replace(module=case.module).step(model, torch.bfloat16)

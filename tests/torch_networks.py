@@ -156,13 +156,13 @@ class Checkpointed(nn.Module):
         return x
 
 
-def _torchvision(name, batch, side):
+def from_torchvision(name, batch, side):
     import torchvision
 
     return classifier(torchvision.models.get_model(name), batch, side)
 
 
-def _timm(name, batch, side):
+def from_timm(name, batch, side):
     import timm
 
     return classifier(timm.create_model(name), batch, side)
@@ -184,10 +184,10 @@ def _sequences(module, *shape):
 
 
 NETWORKS = {
-    "resnet18": lambda k: _torchvision("resnet18", 4 * k, 160),
-    "mobilenet": lambda k: _torchvision("mobilenet_v3_small", 4 * k, 160),
-    "convnext": lambda k: _timm("convnext_atto", 4 * k, 128),
-    "vit": lambda k: _timm("vit_tiny_patch16_224", 2 * k, 224),
+    "resnet18": lambda k: from_torchvision("resnet18", 4 * k, 160),
+    "mobilenet": lambda k: from_torchvision("mobilenet_v3_small", 4 * k, 160),
+    "convnext": lambda k: from_timm("convnext_atto", 4 * k, 128),
+    "vit": lambda k: from_timm("vit_tiny_patch16_224", 2 * k, 224),
     "gpt2": lambda k: _language_model("gpt2", 4 * k),
     "bert": lambda k: _language_model("bert", 4 * k, intermediate_size=512),
     "llama": lambda k: _language_model("llama", 4 * k, intermediate_size=352),

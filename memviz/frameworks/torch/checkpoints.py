@@ -34,7 +34,8 @@ def module_plan(graph: Graph, modules: Patterns = (), budget: Size | None = None
     masks = {path: tree.mask([(path,)]) for path in outermost}
 
     def plan_of(paths: Iterable[str]) -> Plan:
-        return graph.plan_for(np.any([tree.mask([]), *map(masks.get, paths)], axis=0), STRATEGY)
+        each = [tree.mask([]), *(masks[path] for path in paths)]
+        return graph.plan_for(np.any(each, axis=0), STRATEGY)
 
     if budget is None:
         return plan_of(masks)

@@ -1,5 +1,6 @@
 """A module under a plan: the same state and submodules, in a subclass that replays."""
 
+import inspect
 import warnings
 from collections.abc import Callable
 from functools import wraps
@@ -74,7 +75,9 @@ def _blank(base: Any, plan: Plan) -> Any:
                 result = method(self, *args, **kwargs)
             if plan.recomputed and expected and replay.scope.execution not in expected:
                 expected.add(replay.scope.execution)
-                warnings.warn(_departure(base.__name__), DepartureWarning, stacklevel=2)
+                warnings.warn(
+                    _departure(base.__name__), DepartureWarning, stacklevel=_depth_of_caller()
+                )
             return result
 
         @wraps(method)
@@ -94,6 +97,14 @@ def _blank(base: Any, plan: Plan) -> Any:
         "forward": under_plan(base.forward),
     }
     return object.__new__(type(base)(base.__name__, (base,), members))
+
+
+def _depth_of_caller() -> int:
+    """The stack level of the first frame that is neither PyTorch's nor ours."""
+    frame, depth = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").startswith(("torch.", "memviz.")):
+        frame, depth = frame.f_back, depth + 1
+    return depth
 
 
 def _departure(name: str) -> str:

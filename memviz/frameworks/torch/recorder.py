@@ -49,6 +49,8 @@ class _Ticket:
 
     def __init__(self, cell: _Cell | None, content: Any, layout: Layout | None = None) -> None:
         self.cell, self.content, self.layout = cell, content, layout
+        self.made_after = self.freed_by = torch.autograd._get_sequence_nr() - 1
+        """The numbers of autograd nodes."""
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
@@ -61,10 +63,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._watches: dict[int, Any] = {}
         self._originals: set[int] = set()
         """The addresses of what the step made, without the tickets' copies."""
-        self._saved: list[tuple[int, weakref.ref[_Ticket]]] = []
+        self._saved: list[weakref.ref[_Ticket]] = []
         self._node_numbers: list[int] = []
         """For each forward operator, that of the last autograd node made by then."""
-        self._owner = self._last_forward_node = NOBODY
+        self._owner = self._node = self._last_forward_node = NOBODY
         self._paused = self.in_loss = False
         self.execution = ""
 
@@ -76,7 +78,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 yield
         finally:
             self._watches.clear()
-            self._paused = True
+            self._saved.clear()
 
     def declare(self, name: str, role: Role, tensor: Any) -> int:
         """A tensor that is there before the step."""
@@ -97,6 +99,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return sorted(self._cells[address].value for address in self._originals)
 
     def begin_node(self, number: int) -> None:
+        self._node = number
         self._release_from(number + 1)
         if number <= self._last_forward_node:  # a later one belongs to a checkpoint's second run
             self._owner = min(bisect_left(self._node_numbers, number), len(self._node_numbers) - 1)
@@ -191,8 +194,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if self.in_loss:
             self._ledger.pin(cell.value, "gives a tensor that the loss saves")
         # A ticket that dies early was saved for a branch that never reaches the loss.
-        early = weakref.ref(ticket, lambda _: self._paused or self._ledger.hold(cell.value))
-        self._saved.append((torch.autograd._get_sequence_nr() - 1, early))
+        self._saved.append(weakref.ref(ticket, lambda _: self._ledger.hold(cell.value)))
         return ticket
 
     def _unpack(self, ticket: _Ticket) -> Any:
@@ -201,15 +203,20 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         with self._pause():
             _, offset, shape, strides = ticket.layout
             tensor = ticket.content.as_strided(shape, strides, offset)
+        # A checkpoint saves its inputs before its first node, and they last until that has run.
+        ticket.freed_by = ticket.made_after + (self._node > ticket.made_after)
         self._follow(tensor, ticket.cell)
         self._ledger.unpack(ticket.cell.value)
         return tensor
 
     def _release_from(self, number: int) -> None:
         """Nodes run in falling order of their numbers, and free what they saved."""
-        while self._saved and self._saved[-1][0] >= number:
-            if (ticket := self._saved.pop()[1]()) is not None and ticket.cell is not None:
+        while self._saved:
+            if (ticket := self._saved[-1]()) is not None and ticket.cell is not None:
+                if ticket.freed_by < number:
+                    return
                 self._ledger.hold(ticket.cell.value)
+            self._saved.pop()
 
     @contextmanager
     def _pause(self) -> Iterator[None]:

@@ -16,6 +16,8 @@ from memviz.frameworks.torch.operators import Call, tensors_in
 Phases = tuple[int, ...]
 
 _CHANNEL_BLOCK = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+_WIDEST_DIRECT = 14
+"""oneDNN unfolds the input for the gradient of a wider kernel, such as a ViT's patches."""
 _PARTIAL_SUMS = 255
 """Copies of a wide depthwise kernel that oneDNN sums its gradient in, with channels last."""
 _WANT_CONTIGUOUS = {
@@ -85,7 +87,7 @@ class _Convolution(NamedTuple):
 
     @property
     def columns(self) -> int:
-        """Of the unfolded input, where there is no oneDNN kernel."""
+        """The bytes of the input, unfolded for a matrix product."""
         window = math.prod(self.weight.shape[2:])
         if window == 1 and not self.is_strided:
             return 0
@@ -115,6 +117,11 @@ def _cpu_convolution_backward(call: Call) -> Phases:
     weight, source = _size(conv.weight), _size(conv.input)
     if not conv.uses_onednn:
         phases = conv.columns * to_weight, 0, 0, 0
+    elif conv.weight.shape[-1] > _WIDEST_DIRECT and not conv.is_depthwise:
+        batch, threads = conv.input.shape[0], torch.get_num_threads()
+        shares_batch = math.prod(conv.output.shape[2:]) < 256 * threads
+        each_thread = conv.columns // batch + 4 * weight * to_weight
+        phases = each_thread * (min(batch, threads) if shares_batch else 1), 0, 0, 0
     elif conv.layout != torch.contiguous_format:
         is_unfolded = conv.is_depthwise and conv.weight.shape[-1] > 3
         phases = weight * (1 + to_weight + _PARTIAL_SUMS * is_unfolded * to_weight), 0, 0, 0

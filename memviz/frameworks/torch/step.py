@@ -125,7 +125,7 @@ class StandIns:
         workload = self.step.workload
         with (
             torch.set_grad_enabled(workload.training),
-            _autocast(self.step.device, workload.autocast),
+            autocast(self.step.device, workload.autocast),
         ):
             output = model(*self._args, **self._kwargs)
             if workload.loss is None:
@@ -207,7 +207,7 @@ def randomness_restored(device: str) -> Iterator[None]:
 
 
 @contextmanager
-def _autocast(device: str, dtype: str | None) -> Iterator[None]:
+def autocast(device: str, dtype: str | None) -> Iterator[None]:
     """Unlike `torch.autocast`, this works for CUDA where there is no GPU."""
     before = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
     torch.set_autocast_enabled(device, dtype is not None)

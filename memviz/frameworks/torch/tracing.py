@@ -27,6 +27,7 @@ from memviz.frameworks.torch.step import (
     Maker,
     StandIns,
     Step,
+    autocast,
     checked_loss,
     randomness_restored,
     real_on,
@@ -66,6 +67,7 @@ def _sketch(step: Step, batch: int) -> Sketch:
     with _explained(step, batch), ExitStack() as stack:
         stack.enter_context(randomness_restored(step.device))
         stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(autocast(step.device, None))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         if step.workload.real:
             return _record(StandIns(step, batch, real_on(step.device)), ExitStack(), {})
