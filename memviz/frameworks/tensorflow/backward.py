@@ -34,11 +34,13 @@ class Backward:
 
     def nearest_owner(self, name: str) -> str | None:
         """For a sum of gradients, the owner of one of its terms."""
-        pending = [name]
+        pending, seen = [name], set()
         while pending:
             if (name := pending.pop()) in self.owners:
                 return self.owners[name]
-            pending += (p for p in self._nodes[name].producers if p.startswith(self._scopes))
+            if name not in seen:
+                seen.add(name)
+                pending += (p for p in self._nodes[name].producers if p.startswith(self._scopes))
         return None
 
     def with_descendants(self) -> set[str]:
@@ -61,6 +63,10 @@ class Backward:
         return found
 
     def _owner(self, name: str) -> str | None:
-        path = name.removeprefix(max((s for s in self._scopes if name.startswith(s)), key=len))
-        stems = (path[: match.start()] for match in _GRADIENT_SCOPE.finditer(path))
-        return next((stem for stem in stems if stem in self._nodes), None)
+        """A graph that was imported under a scope has that scope before both names."""
+        scope = max((each for each in self._scopes if name.startswith(each)), key=len)
+        path = name.removeprefix(scope)
+        imports = ["", *(scope[: match.end()] for match in re.finditer("/(?!$)", scope))]
+        stems = [path[: match.start()] for match in _GRADIENT_SCOPE.finditer(path)]
+        candidates = (prefix + stem for prefix in imports for stem in stems)
+        return next((each for each in candidates if each in self._nodes), None)

@@ -59,13 +59,18 @@ def bundle_outputs(node: Node, inputs: list[Any], name: str, origin: str, calls:
             return [_known(name, -1 if shape is None else shape)]
         case "TensorListStack", [Bundle(items) as bundle, stated]:
             if (shape := _item_shape(bundle, stated)) is not None:
-                return written(list(items), (len(items), *shape), _dtype(node))
+                return written([*items, bundle.zeros], (len(items), *shape), _dtype(node))
         case "ZerosLike", [Bundle(items) as bundle]:
-            return [Bundle((None,) * len(items), _item_shape(bundle))]
+            shape, filled = _item_shape(bundle), [each for each in items if isinstance(each, Array)]
+            zeros = None
+            if filled:
+                [zeros] = written(filled[-1:], (len(filled), *filled[0].shape), filled[0].dtype)
+            return [Bundle((None,) * len(items), shape, zeros)]
         case "AddN", [Bundle() as first, *_]:
             columns = zip_longest(*(each.items for each in inputs))
             sums = (summed(list(filter(None, column))) for column in columns)
-            return [Bundle(tuple(sums), _item_shape(first))]
+            zeros = next((each.zeros for each in inputs if each.zeros), None)
+            return [Bundle(tuple(sums), _item_shape(first), zeros)]
     return _unknown(node, name)
 
 

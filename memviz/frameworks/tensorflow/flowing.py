@@ -45,6 +45,8 @@ class Bundle(NamedTuple):
 
     items: tuple[Any, ...]
     item_shape: Shape | None = None
+    zeros: Array | None = None
+    """The memory of a list that began as real zeros, to which a loop adds gradients."""
 
 
 class Unknown(NamedTuple):

@@ -20,15 +20,16 @@ from memviz.frameworks.tensorflow.nodes import (
 )
 from memviz.frameworks.tensorflow.step import Step
 
-_OPTIMIZERS = {"ApplyMomentum": "momentum", "ApplyKerasMomentum": "momentum", "ApplyAdam": "adam"}
+_OPTIMIZERS = {"adam": "Adam|AdaMax|Adadelta|RMSProp|Ftrl", "momentum": "Momentum|Adagrad"}
+"""Each stands for the kernels that hold as many arrays a weight."""
 _DENSE_UPDATE = re.compile("(Resource)?Apply[A-Z]")
 _LOOKUPS = frozenset({"ResourceGather", "GatherV2", "Gather"})
 _HANDING_ON = frozenset({"ReadVariableOp", "Identity", "IdentityN", "Snapshot"})
 
 
 def optimizer_of(graph: Any) -> str:
-    kinds = {operation.type.removeprefix("Resource") for operation in graph.get_operations()}
-    return next((name for kind, name in _OPTIMIZERS.items() if kind in kinds), "sgd")
+    kinds = " ".join({each.type for each in graph.get_operations() if "Apply" in each.type})
+    return next((name for name, words in _OPTIMIZERS.items() if re.search(words, kinds)), "sgd")
 
 
 def step_of(workload: Workload) -> Step:

@@ -114,8 +114,6 @@ def _shape(feed: Feed, given: Mapping[str, Shape], axis: int | None, batch: int)
         return ()
     lengths = [batch if at == axis else n for at, n in enumerate(feed.declared or ())]
     if feed.declared is None or None in lengths:
-        raise ShapeError(
-            f"Input {feed.name!r} is declared as {feed.declared or 'of any shape'}. "
-            "Give its whole shape, which is () for a scalar."
-        )
+        declared = feed.declared or "having any shape, where () is a scalar"
+        raise ShapeError(f"Give the whole shape of {feed.name!r}. It is declared as {declared}.")
     return tuple(length for length in lengths if length is not None)

@@ -30,16 +30,7 @@ def optimizer_of(model: Any) -> str:
 def step_of(workload: Workload) -> Step:
     model = workload.model
     _require_traceable(model)
-    objective = Objective(model, workload.loss)
-    given = inputs.given_shapes(workload.inputs, [*_declared_inputs(model), "data"])
-    feeds = _model_feeds(model, given, workload.input_dtypes or {})
-    own = {feed.name for feed in feeds.values()}
-    feeding = inputs.complete(feeds, {n: given[n] for n in own & given.keys()}, workload.batch)
-    weights = {str(at): _name(each) for at, each in enumerate(model.trainable_weights)}
-    if not weights:
-        raise ModelError(f"{model.name} has no trainable weights, so its step has no gradient.")
-    trained = [model.trainable_weights[int(at)] for at in step.unfrozen(weights, workload.frozen)]
-    recording = _Recording(model, objective, trained, feeding, given, workload.input_dtypes or {})
+    recording = _Recording(workload)
     try:
         function = import_tensorflow().function(recording.record, autograph=False)
         graph = function.get_concrete_function().graph
@@ -47,7 +38,9 @@ def step_of(workload: Workload) -> Step:
         raise
     except Exception as error:
         raise ModelError(f"{model.name} cannot be traced: {complaint(error)}.") from error
-    inputs.require_known(given, [feed.name for feed in recording.feeds.values()])
+    finally:
+        model._clear_losses()  # layers would keep this trace's activity losses
+    inputs.require_known(recording.given, [feed.name for feed in recording.feeds.values()])
     if not recording.gradients:
         raise ModelError(f"The loss has no gradient for any weight of {model.name}.")
 
@@ -66,25 +59,24 @@ def step_of(workload: Workload) -> Step:
         (recording.loss,),
         gradients,
         tuple(updates),
-        feeding.batch,
-        feeding.fixed_batch,
+        recording.feeding.batch,
+        recording.feeding.fixed_batch,
     )
 
 
 class _Recording:
     """Runs the model on placeholders inside a `tf.function`, and notes the names that result."""
 
-    def __init__(
-        self,
-        model: Any,
-        objective: Objective,
-        trained: list[Any],
-        feeding: inputs.Feeding,
-        given: Mapping[str, tuple[int, ...]],
-        dtypes: Mapping[str, Any],
-    ) -> None:
-        self._tf, self._model, self._objective = import_tensorflow(), model, objective
-        self._trained, self._feeding, self._given, self._dtypes = trained, feeding, given, dtypes
+    def __init__(self, workload: Workload) -> None:
+        self._tf, self._workload = import_tensorflow(), workload
+        self._model = model = workload.model
+        self._dtypes = workload.input_dtypes or {}
+        self.given = inputs.given_shapes(workload.inputs, [*_declared_inputs(model), "data"])
+        feeds = _model_feeds(model, self.given, self._dtypes)
+        self.feeding = inputs.complete(feeds, self.given, workload.batch)
+        weights = {str(at): _name(each) for at, each in enumerate(model.trainable_weights)}
+        unfrozen = step.unfrozen(weights, workload.frozen)
+        self._trained = [model.trainable_weights[int(at)] for at in unfrozen]
         self.feeds: dict[str, Feed] = {}
         self.loss = ""
         self.gradients: dict[int, str] = {}
@@ -92,10 +84,9 @@ class _Recording:
 
     def record(self) -> None:
         tf = self._tf
-        self.feeds = {}
-        data = {feed.name: self._placeholder(feed) for feed in self._feeding.feeds.values()}
+        data = {feed.name: self._placeholder(feed) for feed in self.feeding.feeds.values()}
         output = tf.autograph.to_graph(_forward)(self._model, _arranged(self._model, data))
-        loss = self._objective.total(output, self._label)
+        loss = Objective(self._model, self._workload.loss).total(output, self._label)
         self.loss = loss.name
         handles = [_handle(each) for each in self._trained]
         variables = [_variable(each) for each in self._trained]
@@ -113,12 +104,12 @@ class _Recording:
         return tensor
 
     def _label(self, name: str, declared: inputs.Declared, dtype: str) -> Any:
-        if name in self._given:
-            rest = self._given[name][1:]
-            declared = (self._feeding.batch if self._feeding.fixed_batch else None, *rest)
-        feed = Feed(name, _dtype_name(self._dtypes.get(name, dtype)), declared)
-        [shaped] = inputs.complete({name: feed}, self._given, self._feeding.batch).feeds.values()
-        return self._placeholder(shaped)
+        feeding, batch = self.feeding, self._workload.batch
+        if name in self.given:
+            declared = (feeding.batch if feeding.fixed_batch else None, *self.given[name][1:])
+        label = Feed(name, _dtype_name(self._dtypes.get(name, dtype)), declared)
+        feeds = inputs.complete(feeding.feeds | {name: label}, self.given, batch).feeds
+        return self._placeholder(feeds[name])
 
 
 def _forward(model: Any, data: Any) -> Any:
@@ -137,6 +128,8 @@ def _require_traceable(model: Any) -> None:
             f"{model.name} has no weights yet, and memviz does not change a model. "
             "Give it an `Input`, or call it once on a sample."
         )
+    if not model.trainable_weights:
+        raise ModelError(f"{model.name} has no trainable weights, so its step has no gradient.")
 
 
 def _symbolic_inputs(model: Any) -> list[Any]:
