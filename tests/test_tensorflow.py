@@ -107,7 +107,7 @@ def cost(image):
 
 tf.disable_eager_execution()
 queue = tp.QueueInput(tp.FakeData([[4, 16, 16, 3]]))
-signature = [tf.TensorSpec([None, 16, 16, 3])]
+signature = [tf.TensorSpec([None, 16, 16, 3], name="image")]
 tp.SimpleTrainer().setup_graph(signature, queue, cost, lambda: tf.train.MomentumOptimizer(0.1, 0.9))
 graph = mv.trace(tf.get_default_graph(), batch=4)
 trainable = sum(each.shape.num_elements() for each in tf.trainable_variables())
