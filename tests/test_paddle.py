@@ -123,8 +123,8 @@ def test_the_passes_are_told_apart_and_products_are_counted(pir):
 
 @both_forms
 def test_a_plan_is_a_what_if_in_paddles_names_and_survives_rebuilding(pir, tmp_path):
-    program = se_resnext(**SMALL, pir=pir).model
-    graph = mv.trace(program, batch=4)
+    workload = se_resnext(**SMALL, pir=pir)
+    program, graph = workload.model, mv.trace(workload)
     plan = mv.search_plan(graph, effort="quick")
     assert mv.simulate(graph, plan).peak_bytes < mv.simulate(graph).peak_bytes
     assert "what-if" in repr(plan)
@@ -139,9 +139,31 @@ def test_a_plan_is_a_what_if_in_paddles_names_and_survives_rebuilding(pir, tmp_p
             assert program.global_block().has_var(name)
     for refused in (mv.apply, mv.measure):
         with pytest.raises(mv.PlanError, match="does not rewrite them"):
-            refused(mv.Workload(program, batch=4), plan)
+            refused(workload, plan)
     mv.trace(se_resnext(**SMALL, batch=8, pir=pir)).save(tmp_path / "graph.json")
     assert mv.simulate(mv.trace(tmp_path / "graph.json"), plan).recompute > 0
+
+
+@both_forms
+def test_stages_follow_the_network_and_not_paddles_numbering(pir):
+    graph = mv.trace(se_resnext(**SMALL | {"depths": (2, 2)}, pir=pir))
+    assert [stage.name for stage in mv.stages(graph)] == ["stage1", "stage2"]
+
+
+def test_name_scopes_are_stages_and_a_plan_outlives_their_renumbering():
+    def scoped():
+        with new_program(pir=False) as program:
+            x = paddle.static.data("x", [4, 8])
+            for scope in ("part1", "part2"):
+                with paddle.static.name_scope(scope):
+                    x = functional.relu(nn.Linear(32, 8)(functional.relu(nn.Linear(8, 32)(x))))
+            paddle.optimizer.SGD().minimize(x.mean())
+        return mv.trace(program)
+
+    first, second = scoped(), scoped()
+    assert [stage.name for stage in mv.stages(first)] == ["part1", "part2"]
+    assert first.operators[0].name != second.operators[0].name
+    assert mv.simulate(second, first.plan_for(first.select("relu"))).recompute > 0
 
 
 def _position(graph, name):

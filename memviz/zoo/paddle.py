@@ -46,7 +46,8 @@ def se_resnext(
         return functional.relu(x + branch)
 
     with new_program(pir=pir) as program:
-        x = paddle.static.data("data", [-1, 3, image, image])
+        side = image if pir else -1  # under PIR, open sides would take a run to trace
+        x = paddle.static.data("data", [-1, 3, side, side])
         label = paddle.static.data("label", [-1, 1], "int64")
         for stride in (2, 1, 1):
             x = layer(x, 16, 3, stride, relu=True)

@@ -135,6 +135,7 @@ def _call(operator: Any, variables: Mapping[str, Variable]) -> Call:
 
 
 def _name(kind: str, outputs: Slots, scope: str) -> str:
-    """Operators have no names, so one takes that of its main output, under its name scope."""
+    """Operators have no names, so one takes the layer's from its output: `fc_0` of `fc_0.tmp_1`."""
     output = next((names[0] for names in outputs.values()), kind)
-    return f"{scope}{re.sub(r'@RENAME.*', '', output)}".lstrip("/")
+    layer = re.sub(r"\.tmp_\d+$|@RENAME.*", "", output)
+    return f"{scope}{layer}{'' if layer.startswith(kind) else f':{kind}'}".lstrip("/")

@@ -1,5 +1,6 @@
 """Reading a PIR program. A value without a name goes by its number in `print(program)`."""
 
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -70,6 +71,8 @@ class _Reader:
         operators = program.global_block().ops
         results = (value for each in operators for value in each.results())
         self._numbers = dict(zip((value.id for value in results), count()))
+        paths = {each.attrs()["struct_name"] for each in operators if each.has_attr("struct_name")}
+        self._containers = {_parent(path) for path in paths}
         for operator in operators:
             self._add(operator)
 
@@ -113,7 +116,7 @@ class _Reader:
             self._names[value.id] = outputs[slot]
 
         attributes, family = operator.attrs(), kind.removesuffix("_")
-        name = f"{attributes.get('struct_name', '')}{family}_{self._seen[family]}".lstrip("/")
+        name = f"{self._scope(attributes.get('struct_name', ''))}{family}_{self._seen[family]}"
         self._seen[family] += 1
         inputs = {slot: names for slot, names in inputs.items() if names}
         return Call(
@@ -125,6 +128,11 @@ class _Reader:
             frozenset(name for names in inputs.values() for name in names) - needed,
             self._overwritable(family, inputs),
         )
+
+    def _scope(self, path: str) -> str:
+        """The layers that contain others. Paddle leaves the first of each class unnumbered."""
+        layers = (path if path in self._containers else _parent(path)).split("/")
+        return "".join(f"{n}/" if re.search(r"_\d+$", n) else f"{n}_0/" for n in layers if n)
 
     def _overwritable(self, kind: str, inputs: Slots) -> str:
         """The executor swaps in an operator's in-place twin, where it has one, if it safely can."""
@@ -153,6 +161,10 @@ class _Reader:
         self.variables[name] = Variable(shape, dtype_name(value.dtype), persistable, is_parameter)
         self.values[name] = value
         return [name]
+
+
+def _parent(path: str) -> str:
+    return re.sub(r"[^/]+/$", "", path)
 
 
 def _is_attribute(kind: str, operator: Any) -> bool:

@@ -20,7 +20,7 @@ def sketch(listing: Listing, shapes: Mapping[str, Shape], *, frees: bool) -> Ske
     for call in listing.calls[: listing.forward_count]:
         step.add_forward(call)
     forward_count = len(step.operators)
-    keys = operator_keys((operator.name, operator.kind) for operator in step.operators)
+    keys = operator_keys(("", each.kind) for each in step.operators)  # scopes change on rebuilding
     step.operators = [replace(each, key=k) for each, k in zip(step.operators, keys, strict=True)]
     for call in listing.calls[listing.forward_count :]:
         step.add_backward(call)
@@ -76,7 +76,10 @@ class _Step:
 
     def add_backward(self, call: Call) -> None:
         if not call.updates and (operator := self._operator(call, Role.GRADIENT)):
-            self.operators.append(replace(operator, gradient_of=self._owner(call)))
+            if (owner := self._owner(call)) != NOBODY:
+                name = f"{self.operators[owner].name}_grad"
+                operator = replace(operator, name=name, gradient_of=owner)
+            self.operators.append(operator)
         else:
             made = (n for n in call.arguments if n in self.current and n not in self._resident)
             self.results |= dict.fromkeys(self.current[name] for name in made)
