@@ -1,48 +1,64 @@
 # Each target builds what it needs in .venv. CUDA=1 installs MXNet's CUDA build instead.
 FRAMEWORK := $(if $(filter 1,$(CUDA)),mxnet-cu112,mxnet)
-BIN := .venv/bin
-RUNS := .venv/.has-$(FRAMEWORK)
-CHECKS := .venv/.has-checks
+VENV := .venv
+BIN := $(VENV)/bin
+RUNS := $(VENV)/.has-$(FRAMEWORK)
+CHECKS := $(VENV)/.has-checks
+EVERYTHING := $(VENV)/.has-everything
 
-.PHONY: lab test test-cuda lint notebooks data benchmarks
+.PHONY: lab test test-cuda test-cuda-torch test-cuda-mxnet lint notebooks data benchmarks
 
 lab: $(RUNS)
 	$(BIN)/memviz lab --folder notebooks $(LAB_ARGS)
 
-test: lint
+test: lint $(EVERYTHING)
 	sh tools/get-browser.sh $(BIN)
 	$(BIN)/pytest -n 2 --dist loadgroup
 
-test-cuda:
-	$(MAKE) CUDA=1 .venv/.has-mxnet-cu112 $(CHECKS)
-	$(BIN)/pytest -m cuda
+test-cuda: test-cuda-torch test-cuda-mxnet
 
-lint: $(RUNS) $(CHECKS)
+test-cuda-torch: $(EVERYTHING)
+	$(BIN)/pytest -m cuda tests/test_torch_*.py
+
+# In an environment of its own: the two frameworks' CUDA libraries overwrite each other.
+test-cuda-mxnet:
+	$(MAKE) CUDA=1 VENV=.venv-cuda .venv-cuda/.has-checks
+	.venv-cuda/bin/pytest -m cuda $(foreach name,torch paddle tensorflow,--ignore-glob 'tests/test_$(name)*')
+
+lint: $(CHECKS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-notebooks: $(RUNS) $(CHECKS)
+notebooks: $(EVERYTHING)
 	$(BIN)/python tools/run_notebooks.py
 
-data: $(RUNS)
+data: $(EVERYTHING)
 	$(BIN)/python -m memviz.zoo
 
-benchmarks: $(RUNS) $(CHECKS)
+benchmarks: $(EVERYTHING)
 	sh tools/get-browser.sh $(BIN)
-	for name in speed plans explorer training gluon; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in speed plans explorer training gluon torch_accuracy torch_peers; do \
+		$(BIN)/python -m benchmarks.$$name || exit; \
+	done
 
 $(BIN)/pip:
-	sh tools/make-venv.sh
+	sh tools/make-venv.sh $(VENV)
 
 # The two builds of MXNet share one folder, so the other goes first.
-.venv/.has-mxnet .venv/.has-mxnet-cu112: pyproject.toml | $(BIN)/pip
-	test -e $@ || { rm -f .venv/.has-mxnet*; $(BIN)/pip uninstall -qqy mxnet mxnet-cu112; }
+$(VENV)/.has-mxnet $(VENV)/.has-mxnet-cu112: pyproject.toml | $(BIN)/pip
+	test -e $@ || { rm -f $(VENV)/.has-mxnet*; $(BIN)/pip uninstall -qqy mxnet mxnet-cu112; }
 	$(BIN)/pip install -q -e ".[$(FRAMEWORK)]"
 	$(BIN)/python tools/link_cuda_libraries.py
 	touch $@
 
-$(CHECKS): pyproject.toml | $(RUNS)
+$(CHECKS): pyproject.toml $(RUNS)
 	$(BIN)/pip install -q -e ".[$(FRAMEWORK),dev]"
+	touch $@
+
+# TensorFlow 2.17 is the last that runs on MXNet's NumPy. tf-keras would bring its GPU build too.
+$(EVERYTHING): pyproject.toml $(CHECKS)
+	$(BIN)/pip install -q -e ".[$(FRAMEWORK),torch,paddle,tensorflow,models]" "tensorflow-cpu==2.17.*"
+	$(BIN)/pip install -q --no-deps "tf-keras==2.17.*"
 	touch $@

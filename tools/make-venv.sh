@@ -1,10 +1,11 @@
 #!/bin/sh
-# Make .venv with Python 3.11, the last on which MXNet imports. Without one, uv fetches it.
+# Make an environment with Python 3.11, the last on which MXNet imports. Without one, uv fetches it.
 set -eu
+folder=${1:-.venv}
 
 for python in ${PYTHON:-} python3.11 python3 python "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.11*/bin/python; do
     if "$python" -c 'import ensurepip, sys; sys.exit(sys.version_info[:2] != (3, 11))' 2>/dev/null; then
-        exec "$python" -m venv --clear .venv
+        exec "$python" -m venv --clear "$folder"
     fi
 done
 
@@ -14,5 +15,5 @@ if ! uv=$(command -v uv); then
     .uv/bin/pip install -q uv
     uv=.uv/bin/uv
 fi
-rm -rf .venv
-exec "$uv" venv --python 3.11 --seed .venv
+rm -rf "$folder"
+exec "$uv" venv --python 3.11 --seed "$folder"

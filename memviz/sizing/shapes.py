@@ -2,8 +2,9 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any, Unpack
 
 import numpy as np
@@ -174,7 +175,9 @@ def _expand(shapes: Any) -> list[Any]:
 
 
 def _label(inputs: Any) -> str:
-    shapes: Iterable[Any] = inputs.values() if isinstance(inputs, Mapping) else [inputs]
-    return ", ".join(
-        s if isinstance(s, str) else format_shape(getattr(s, "shape", s)) for s in shapes
-    )
+    if isinstance(inputs, Mapping):
+        return ", ".join(map(_label, inputs.values()))
+    if not isinstance(shape := getattr(inputs, "shape", inputs), tuple | list):
+        return str(inputs)
+    is_shape = all(isinstance(each, Integral) for each in shape)
+    return format_shape(tuple(shape)) if is_shape else ", ".join(map(_label, shape))

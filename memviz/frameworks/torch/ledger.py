@@ -96,6 +96,8 @@ class Ledger:
             for each in self._operators
         ]
         count = len(operators) if self._forward_count is None else self._forward_count
+        # Autocast's cache dies in an order that differs from run to run.
+        operators[:count] = [replace(op, holds=tuple(sorted(op.holds))) for op in operators[:count]]
         return Sketch(operators, self._values, count, tuple(results), tuple(trained), fingerprint)
 
     def _append(

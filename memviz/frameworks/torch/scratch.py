@@ -1,7 +1,7 @@
 """The memory that a kernel takes and gives back while it runs, which fake tensors do not show.
 
 Each rule gives the bytes beyond the kernel's results, for each phase of its work. The rules were
-read off real runs: `python -m benchmarks.scratch` holds them against this machine.
+read off real runs: `python -m benchmarks.torch_accuracy` holds their sum against this machine.
 """
 
 import math
@@ -164,6 +164,13 @@ def _cpu_product(call: Call) -> Phases:
     return (nbytes,) if nbytes else ()
 
 
+def _cuda_convolution(call: Call) -> Phases:
+    """cuDNN's tensor-core kernels work with channels last, and convert what is not."""
+    conv = _Convolution.of(call)
+    converts = conv.layout == torch.contiguous_format and not conv.is_depthwise
+    return (conv.copies + sum(map(_size, conv[:3])) * converts,)
+
+
 def _another_input(call: Call) -> Phases:
     return (_size(call.args[0]),)
 
@@ -195,4 +202,9 @@ _CPU_RULES: dict[str, Callable[[Call], Phases]] = {
     "roll": _roll,
     "safe_softmax": _mask,
 }
-_CUDA_RULES: dict[str, Callable[[Call], Phases]] = {"roll": _roll, "safe_softmax": _mask}
+_CUDA_RULES: dict[str, Callable[[Call], Phases]] = {
+    "convolution": _cuda_convolution,
+    "convolution_backward": _cuda_convolution,
+    "roll": _roll,
+    "safe_softmax": _mask,
+}

@@ -55,7 +55,9 @@ def explore(
         workload = open_workload(model, inputs, options)
         workload = None if isinstance(workload.model, Graph) else workload
     elif not isinstance(model, Graph) or zoo.is_preset(graph):
-        workload = Workload(graph.name, inputs, **({"optimizer": graph.optimizer} | options))
+        dtype = None if graph.dtype == "float32" else graph.dtype
+        settings = Options(optimizer=graph.optimizer, dtype=dtype) | options
+        workload = Workload(graph.name, inputs, **settings)
     return Explorer(
         Exploration(graph, None if plan is None else as_plan(plan), capacity), workload, folder
     )
@@ -218,8 +220,11 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
     def _start_measuring(self) -> None:
         assert self._workload is not None
         state, batch = self.exploration.state, self._real_batch.value
-        dtype = None if state.dtype == "float32" == self.exploration.graph.dtype else state.dtype
-        workload = replace(self._workload, batch=batch, dtype=dtype)
+        graph, workload = self.exploration.graph, self._workload
+        dtype = workload.dtype if state.dtype == graph.dtype else state.dtype
+        workload = replace(
+            workload, batch=batch, dtype=dtype, device=graph.device or workload.device
+        )
         self._measure.disabled = True
         self._result.value = panels.text(f"Training at batch {batch}…", "memviz-hint")
         threading.Thread(target=self._run, args=(workload, state.plan), daemon=True).start()

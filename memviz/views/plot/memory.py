@@ -138,7 +138,8 @@ def curve(profiles: Profile | Graph | Mapping[str, Profile], *, ax: Axes | None 
     ]
     ax = axes_for(ax, pd.concat(curves, ignore_index=True))
     highest = max(each.peak_bytes for each in profiles.values())
-    scale = bytes_axis(ax.yaxis, "Predicted live memory", highest)
+    heading = max((each.heading for each in profiles.values()), key=len)
+    scale = bytes_axis(ax.yaxis, f"{heading} live memory", highest)
     looks = looks_for(profiles, {"no plan": STRATEGY_LOOKS["sharing"]._replace(colour=MUTED)})
     for (name, each), look in zip(profiles.items(), looks, strict=True):
         _, steps = geometry.sample_steps(each, _MOST_COLUMNS // 2)
