@@ -29,17 +29,24 @@ _OVERWRITES = {
 _NORMALIZATION_FLOPS = 4  # an element is summed, squared, shifted and scaled
 
 
-def is_view(call: Call) -> bool:
-    """Whether the first output is the first input itself, if they are of one size."""
-    same_dtype = call.node.op == "Cast" and call.inputs[0].dtype == call.outputs[0].dtype
-    return same_dtype or call.node.op in _VIEWS_IF_SIZE_STAYS
+def viewed(call: Call) -> int | None:
+    """The position of the input that the first output merely shows, if they are of one size."""
+    op, inputs = call.node.op, call.inputs
+    if op == "Mul":  # Grappler drops a product with one, of which every swish has two
+        ones = [at for at, each in enumerate(inputs) if not each.shape and each.value == 1]
+        return 1 - ones[0] if ones else None
+    if op == "Cast":
+        return 0 if inputs[0].dtype == call.outputs[0].dtype else None
+    if op == "Transpose" and (order := inputs[1].value) is not None:
+        return 0 if list(order) == sorted(order) else None
+    return int(op == "Split") if op in _VIEWS_IF_SIZE_STAYS else None
 
 
 def reuses(call: Call) -> list[tuple[int, int]]:
     """The inputs whose memory the kernel tries to take, each with its output, by position."""
     op = call.node.op
-    if is_view(call):
-        return [(int(op == "Split"), 0)]
+    if (source := viewed(call)) is not None:
+        return [(source, 0)]
     if op in _ELEMENTWISE:
         dtype = call.outputs[0].dtype
         return [(at, 0) for at, each in enumerate(call.inputs) if each.dtype == dtype]

@@ -110,7 +110,7 @@ def _operator(layer: Layer, outputs: Sequence[Array], tensors: _Tensors, role: R
     read = [at for at, each in enumerate(call.inputs) if each.takes_memory]
     written = [at for at, each in enumerate(call.outputs) if each.takes_memory]
     reuses = tuple(
-        Reuse(read.index(source), written.index(target), kernels.is_view(call))
+        Reuse(read.index(source), written.index(target), kernels.viewed(call) is not None)
         for source, target in kernels.reuses(call)
         if source in read and target in written
     )
