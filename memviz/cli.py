@@ -73,6 +73,9 @@ class Subject:
     autocast: Annotated[str | None, _option("--autocast", "TYPE", "PyTorch's autocast.")] = None
     accumulate: Annotated[bool, _option("--accumulate", None, "Gradients exist already.")] = False
     real: Annotated[bool, _option("--real", None, "Trace a real PyTorch run.")] = False
+    keeps_all: Annotated[bool, _option("--no-eager-deletion", None, "Paddle frees nothing.")] = (
+        False
+    )
     modules: Annotated[list[str] | None, _option("--import", "MODULE", "Registers operators.")] = (
         None
     )
@@ -117,6 +120,7 @@ class Subject:
             "device": None if self.device == "auto" else self.device,
             "accumulate": self.accumulate or None,
             "real": self.real or None,
+            "eager_deletion": False if self.keeps_all else None,
             "frozen": self.frozen or None,
             "master_weights": self.master_weights or None,
             "training": False if self.inference else None,

@@ -61,8 +61,20 @@ def test_a_cuda_step_is_predicted_with_cuda_kernels_and_labelled():
     assert {"attention", "attention_backward", "dropout"} <= kinds
     assert "predicted (CUDA)" in repr(mv.simulate(graph))
     assert "float16" in set(mv.simulate(graph).tensors()["dtype"])
-    lstm = trace(NETWORKS["lstm"](1), device="cuda")
+    lstm = trace(NETWORKS["lstm"](1), device="cuda", autocast="float16")
     assert [each.kind for each in lstm.operators].count("rnn") == 1
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{"use_cache": False}, {"attention_mask": torch.ones(2, 512).long()}],
+    ids=lambda more: next(iter(more)),
+)
+def test_a_mask_that_a_real_step_skips_is_not_counted(more):
+    tokens = torch.randint(2000, (2, 512))
+    inputs = {"input_ids": tokens, "labels": tokens} | more
+    case = NETWORKS["llama"](1)._replace(inputs=inputs)
+    assert mv.simulate(trace(case)).peak_bytes == pytest.approx(case.peak(), rel=0.01)
 
 
 def test_frozen_weights_save_what_they_really_save():

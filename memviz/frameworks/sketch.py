@@ -58,7 +58,8 @@ def graph_from(
             _require_even_growth(here, *neighbours, distance)
             above, far = neighbours
         except ModelError as error:
-            fixed_batch = str(error).rstrip(".")
+            hint = " (traced at batch 2, it may be free to change)" if batch == 1 else ""
+            fixed_batch = str(error).rstrip(".") + hint
 
     kinds = [
         _type(*values, distance)

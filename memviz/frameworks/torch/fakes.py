@@ -1,9 +1,10 @@
 """Where fake tensors would run other kernels than real ones, or give results of other sizes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -15,6 +16,7 @@ _CUDNN_MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
 _CUDNN_RESERVE = {0: 1, 1: 1, 2: 5, 3: 5}
 """By mode: how many hidden states' worth cuDNN keeps for each step of each layer."""
 _MASK_ALIGNMENT = 8
+_AUTOCAST_IS_ABSENT = "torch.cuda.amp.common.amp_definitely_not_available"
 
 
 def lstm_gate_bytes(source: Any, hidden: int) -> int:
@@ -87,14 +89,18 @@ KERNELS: dict[Any, Callable[..., Any]] = {
 @contextmanager
 def fused_kernels(device: str) -> Iterator[None]:
     """Choose the kernels that a GPU would. PyTorch's own choice asks the driver."""
-    routes: dict[Any, Callable[..., Any]] = {}
-    if device == "cuda":
-        routes = {getattr(aten, n).input: partial(_rnn, mode) for n, mode in _CUDNN_MODES.items()}
-        if not torch.cuda.is_available():
-            routes[aten.scaled_dot_product_attention.default] = _attention
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        for operator, route in routes.items():
-            library.impl(operator, partial(_routed, operator, route), "AutogradCUDA")
+    with torch.library._scoped_library("aten", "IMPL") as library, ExitStack() as patches:
+
+        def route(operator: Any, kernel: Callable[..., Any]) -> None:
+            library.impl(operator, partial(_routed, operator, kernel), "AutogradCUDA")
+
+        for name, mode in _CUDNN_MODES.items() if device == "cuda" else ():
+            route(getattr(aten, name).input, partial(_rnn, mode))
+        if device == "cuda" and not torch.cuda.is_available():
+            route(aten.scaled_dot_product_attention.default, _attention)
+            # Or an autocast region inside the model would turn itself off.
+            patches.enter_context(patch(_AUTOCAST_IS_ABSENT, lambda: False))
+            patches.enter_context(patch("torch.cuda.is_bf16_supported", lambda *_, **__: True))
         yield
 
 
@@ -110,10 +116,15 @@ def _rnn(mode: int, source: Any, states: Any, weights: Any, has_biases: bool, *r
     size = (hidden if cell is None else cell).shape[-1]
     projection = hidden.shape[-1] * (hidden.shape[-1] != size)
     each_layer = len(weights) // (layers * (1 + both))
-    results = aten._cudnn_rnn(
-        *(source, weights, each_layer, weights[0].detach(), hidden, cell, mode, size, projection),
-        *(layers, batch_first, dropout, trains, both, [], None),
-    )
+    if torch.is_autocast_enabled("cuda"):  # its own rule for this operator asks the driver too
+        narrow = {"dtype": torch.float16, "device": source.device}
+        weights = [torch.empty(each.shape, **narrow).copy_(each) for each in weights]
+        source, hidden, cell = (x if x is None else x.to(**narrow) for x in (source, hidden, cell))
+    with torch._C._DisableAutocast():
+        results = aten._cudnn_rnn(
+            *(source, weights, each_layer, weights[0].detach(), hidden, cell, mode, size),
+            *(projection, layers, batch_first, dropout, trains, both, [], None),
+        )
     return results[: 2 if cell is None else 3]
 
 

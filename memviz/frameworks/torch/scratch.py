@@ -155,6 +155,17 @@ def _cpu_lstm(call: Call) -> Phases:
     return (gates + weights + converted + _copies(*tensors_in(call.args[10])),)
 
 
+def _cpu_attention(call: Call) -> Phases:
+    """Each thread has a tile of scores, and in the backward pass one of their gradients too."""
+    is_backward = call.traits.kind == "attention_backward"
+    query, key = call.args[is_backward : is_backward + 2]
+    length = query.shape[-2]
+    rows = min(256 if length >= 768 else 64 if length >= 192 else 32, length)
+    columns = min(key.shape[-2], 512)
+    tile = rows * (columns + (columns if is_backward else query.shape[-1]))
+    return (4 * tile * torch.get_num_threads(),)
+
+
 def _cpu_product(call: Call) -> Phases:
     """A factor that BLAS cannot walk is copied. Narrow floats are summed in float32."""
     factors = list(tensors_in(call.args))[-2:]
@@ -193,6 +204,8 @@ def _size(tensor: Any) -> int:
 
 _CPU_RULES: dict[str, Callable[[Call], Phases]] = {
     "addmm": _cpu_product,
+    "attention": _cpu_attention,
+    "attention_backward": _cpu_attention,
     "batch_norm_backward": _another_input,
     "convolution": _cpu_convolution,
     "convolution_backward": _cpu_convolution_backward,

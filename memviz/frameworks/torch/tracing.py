@@ -3,7 +3,7 @@
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,12 +19,12 @@ from memviz.core.workload import Workload
 from memviz.frameworks.sketch import Sketch, graph_from
 from memviz.frameworks.torch import fakes
 from memviz.frameworks.torch.backward import Backward
+from memviz.frameworks.torch.constants import FakeStep
 from memviz.frameworks.torch.ledger import Ledger
 from memviz.frameworks.torch.planned import plan_within
 from memviz.frameworks.torch.recorder import Recorder
 from memviz.frameworks.torch.scope import fingerprint_of
 from memviz.frameworks.torch.step import (
-    Maker,
     StandIns,
     Step,
     autocast,
@@ -70,17 +70,17 @@ def _sketch(step: Step, batch: int) -> Sketch:
         stack.enter_context(autocast(step.device, None))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         if step.workload.real:
-            return _record(StandIns(step, batch, real_on(step.device)), ExitStack(), {})
+            return _record(StandIns(step, batch, real_on(step.device)), None)
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*data pointer of FakeTensor")
         stack.enter_context(fakes.fused_kernels(step.device))
-        mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
-        return _record(StandIns(step, batch, _fake_on(mode, step.device)), mode, fakes.KERNELS)
+        fake = FakeStep(step.device)
+        return _record(StandIns(step, batch, fake.stand_in), fake)
 
 
-def _record(stand_ins: StandIns, mode: Any, kernels: Any) -> Sketch:
+def _record(stand_ins: StandIns, fake: FakeStep | None) -> Sketch:
     step, ledger = stand_ins.step, Ledger(stand_ins.step)
-    recorder = Recorder(step.module, ledger, kernels)
+    recorder = Recorder(step.module, ledger, fakes.KERNELS if fake else {})
     backward = Backward(recorder, accumulate=step.workload.accumulate)
 
     def model(*args: Any, **kwargs: Any) -> Any:
@@ -92,7 +92,7 @@ def _record(stand_ins: StandIns, mode: Any, kernels: Any) -> Sketch:
         for entry in stand_ins.entries:
             recorder.declare(*entry)
         stand_ins.on_entry = recorder.declare
-        with mode, recorder.recording():
+        with fake.mode if fake else nullcontext(), fake or nullcontext(), recorder.recording():
             loss = stand_ins.loss(model)
             if ledger.is_empty:
                 raise ModelError(f"{step.name} computes nothing from these inputs.")
@@ -109,19 +109,6 @@ def _record(stand_ins: StandIns, mode: Any, kernels: Any) -> Sketch:
             for name, weight in trained if step.workload.accumulate else ():
                 ledger.resident(f"{name}.grad", Role.PARAMETER_GRADIENT, weight)
     return ledger.sketch(results, values, fingerprint_of(step.module, recorder.execution))
-
-
-def _fake_on(mode: Any, device: str) -> Maker:
-    def make(tensor: Any, shape: list[int], dtype: Any) -> Any:
-        # A counter keeps its value, since BatchNorm without a momentum divides by one.
-        is_counter = not (tensor.ndim or tensor.is_floating_point() or tensor.is_meta)
-        order, value = tensor.dim_order(), tensor.item() if is_counter else None
-        with mode:
-            if is_counter:
-                return torch.tensor(value, dtype=dtype)
-            return torch.empty_permuted(shape, order, dtype=dtype, device=device)
-
-    return make
 
 
 @contextmanager

@@ -195,7 +195,7 @@ function paint(canvas, scene) {
   }
 
   line(x(frame.peakStep + 0.5), y(frame.peak), x(frame.peakStep + 0.5), floor, theme.ink, [1, 3]);
-  level(frame.peak, `peak reserved ${formatSize(frame.peak)}`, theme.ink, [5, 3], "right");
+  level(frame.peak, `peak ${formatSize(frame.peak)}`, theme.ink, [5, 3], "right");
   if (frame.room !== null && frame.room > 0) {
     const colour = frame.peak <= frame.room ? theme.good : theme.bad;
     level(frame.room, `${frame.capacity}: room for ${formatSize(frame.room)}`, colour, [], "left");

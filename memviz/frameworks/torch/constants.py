@@ -1,0 +1,70 @@
+"""Real values for the integers of a fake step that do not depend on its data.
+
+Models look at positions, counters and masks of all ones to choose their path. On fake tensors some
+fail, and transformers silently builds masks that a real step would not.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from memviz.frameworks.torch.operators import overwritten, tensors_in, traits_of
+
+_MOST_ELEMENTS = 1 << 20
+_NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+
+class FakeStep(TorchDispatchMode):  # type: ignore[misc]
+    """Runs above `mode`. An operator on constants alone is real, if its results are constants."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self.mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        self._device, self._constant = device, WeakIdKeyDictionary()
+        self._real_devices = {"cpu", device} if torch.cuda.is_initialized() else {"cpu"}
+
+    def stand_in(self, tensor: Any, shape: list[int], dtype: Any) -> Any:
+        order, device = tensor.dim_order(), self._device if tensor.ndim else "cpu"
+        if _is_small_integer(tensor) and not tensor.is_meta and device in self._real_devices:
+            values = tensor.flatten()
+            if len(values) and (values == values[0]).all():
+                return self._adopt(torch.full(shape, values[0].item(), dtype=dtype, device=device))
+        with self.mode:
+            return torch.empty_permuted(shape, order, dtype=dtype, device=self._device)
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        traits, kwargs = traits_of(operator), kwargs or {}
+        tensors = tensors_in((args, tuple(kwargs.values())))
+        if traits.is_random or traits.leaves_blank or not all(map(self._is_constant, tensors)):
+            for target in filter(self._is_constant, overwritten(traits, args, kwargs)):
+                self._constant.pop(target.untyped_storage())
+            return operator(*args, **kwargs)
+        if not (traits.is_view or traits.written):
+            with suppress(*_NEEDS_VALUES):
+                results = operator(*args, **kwargs)
+                if not all(map(self._may_be_real, tensors_in(results))):
+                    return results
+        with fake_tensor.unset_fake_temporarily():
+            return self._adopt(operator(*args, **kwargs))
+
+    def _adopt(self, results: Any) -> Any:
+        self._constant.update((each.untyped_storage(), None) for each in tensors_in(results))
+        return results
+
+    def _is_constant(self, tensor: Any) -> bool:
+        is_real = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+        return is_real and tensor.untyped_storage() in self._constant
+
+    def _may_be_real(self, tensor: Any) -> bool:
+        return _is_small_integer(tensor) and tensor.device.type in self._real_devices
+
+
+def _is_small_integer(tensor: Any) -> bool:
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+    return is_integer and tensor.numel() <= _MOST_ELEMENTS
