@@ -103,6 +103,18 @@ def test_an_interrupt_returns_the_best_so_far(resnet50, monkeypatch):
     assert figures(resnet50, plan) <= figures(resnet50, mv.classics.sublinear(resnet50))
 
 
+def test_an_interrupt_among_the_seeds_returns_the_best_of_those_before(resnet50, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(search, "seed_plans", interrupted)
+    with pytest.warns(UserWarning, match="best found so far"):
+        plan = mv.search_plan(resnet50)
+    assert figures(resnet50, plan) <= figures(resnet50, mv.classics.sublinear(resnet50))
+    with pytest.warns(UserWarning, match="best found so far"):
+        assert len(mv.frontier(resnet50)) > 1
+
+
 def test_what_must_not_run_twice_and_what_is_pinned_is_never_chosen():
     def noisy(x):
         return sym.LeakyReLU(sym.Dropout(x) + sym.random.normal_like(x), act_type="rrelu")[0]

@@ -37,6 +37,7 @@ def frontier(
     """
     search, plain = Search(graph, effort, keep, (), seed), simulate(graph, Plan()).peak_bytes
     with search.running(progress):
+        search.begin()
         search.find_least()
         least = search.best(0).peak
         for rung in range(1, _BUDGETS + 1):

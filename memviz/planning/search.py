@@ -13,6 +13,7 @@ from memviz.core.graph import Graph
 from memviz.core.patterns import Patterns
 from memviz.core.plan import Plan
 from memviz.core.progress import progress_bar
+from memviz.core.topology import Mask
 from memviz.core.units import Size, format_size, parse_size
 from memviz.planning.bound import lower_bound
 from memviz.planning.classics import CLASSIC_PLANS
@@ -60,6 +61,7 @@ def search_plan(
     if plain.peak_bytes <= limit:
         return graph.plan_for(plain.rerun, STRATEGY)
     with search.running(progress):
+        search.begin()
         if limit and limit >= lower_bound(graph):
             search.anneal(limit, 1.0)
         if not limit or search.best(limit).peak > limit:
@@ -83,7 +85,8 @@ class Search:
         require_choice("effort", effort, EFFORTS)
         self._graph, self._effort, self._seed = graph, EFFORTS[effort], seed
         self._allowed = graph.topology.recomputable & ~graph.select(keep) & graph.training
-        self._given = [graph.mask(plan) for plan in (Plan(), graph.plan, *start)]
+        self._starts: dict[bytes, Mask] = {}
+        self._add_starts(graph.mask(plan) for plan in (Plan(), graph.plan, *start))
         self._populations: list[Population] = []
         self._threads = ThreadPoolExecutor(min(core_count(), 2 * self._effort.pairs))
         self._bar: Any = None
@@ -92,25 +95,28 @@ class Search:
     @contextmanager
     def running(self, progress: bool) -> Iterator[None]:
         """Show progress, and turn an interrupt into an early end."""
-        self.restart()
         with progress_bar("Searching", 0, "plan", show=progress) as self._bar:
             try:
                 yield
             except KeyboardInterrupt:
                 self.interrupted = True
                 warnings.warn("Interrupted: this is the best found so far.", stacklevel=4)
+                if not self._populations:  # the starting plans gathered by then are all there is
+                    self._populate()
             finally:
                 self._threads.shutdown(cancel_futures=True)
 
+    def begin(self) -> None:
+        """Gather the starting plans, which can take seconds, and so belongs inside `running`."""
+        graph = self._graph
+        self._add_starts(graph.mask(classic(graph)) for classic in CLASSIC_PLANS.values())
+        self._add_starts(seed_plans(graph, self._allowed, self._effort.rungs))
+        self._populate()
+
     def restart(self) -> None:
         """Go on with a new population, unless the present one is still as it began."""
-        if self._populations and not self._bar.total:
-            return
-        graph, allowed = self._graph, self._allowed
-        classics = (graph.mask(classic(graph)) for classic in CLASSIC_PLANS.values())
-        masks = (*self._given, *classics, *seed_plans(graph, allowed, self._effort.rungs))
-        starts = {(mask & allowed).tobytes(): mask & allowed for mask in masks}.values()
-        self._populations.append(Population(graph, allowed, starts, self._effort.pairs, self._seed))
+        if self._bar.total:
+            self._populate()
 
     def find_least(self) -> None:
         self.anneal(0, 0.85)
@@ -144,6 +150,15 @@ class Search:
         lean = simulate(self._graph, self._graph.plan_for(marked.rerun, STRATEGY))
         same = (lean.peak_bytes, lean.recompute) == (marked.peak_bytes, marked.recompute)
         return (lean if same else marked).plan
+
+    def _add_starts(self, masks: Iterable[Mask]) -> None:
+        for mask in masks:
+            start = mask & self._allowed
+            self._starts[start.tobytes()] = start
+
+    def _populate(self) -> None:
+        starts, pairs = self._starts.values(), self._effort.pairs
+        self._populations.append(Population(self._graph, self._allowed, starts, pairs, self._seed))
 
 
 def _unmet(least: Profile, budget: int) -> BudgetError:
