@@ -85,7 +85,7 @@ class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
         outputs = self.block(*inputs)
         for known in self._known.values():
             if known.executors.open_calls:  # their executors read the weights again
-                _restore_layouts(self._held(known.executors, known.context))
+                _restore_layouts(_held(self.block.collect_params(), known.executors, known.context))
         return outputs
 
     def _train(self, inputs: tuple[Any, ...], arrays: list[Any], layout: Any) -> Any:
@@ -102,7 +102,7 @@ class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
         key, executors, _, nesting = self._known[identity]
 
         fed = [_plainly_laid_out(arrays[index].as_nd_ndarray()) for index in executors.used_inputs]
-        held = self._held(executors, context)
+        held = _held(weights, executors, context)
         _restore_layouts(held)
         trained = [
             *map(_is_recorded, fed),
@@ -127,18 +127,16 @@ class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
         outputs = [each.as_np_ndarray() for each in outputs] if mx.is_np_array() else outputs
         return mx.gluon.block._regroup(outputs, nesting)
 
-    def _held(self, executors: Executors, context: Any) -> list[Any]:
-        weights = self.block.collect_params()
-        return [
-            weights[name].data(context).as_nd_ndarray()
-            for name in executors.weights + executors.statistics
-        ]
-
     def export(self, *arguments: Any, **options: Any) -> Any:
         return self.block.export(*arguments, **options)
 
     def _collect_params_with_prefix(self, prefix: str = "") -> Any:
         return self.block._collect_params_with_prefix(prefix)
+
+
+def _held(weights: Any, executors: Executors, context: Any) -> list[Any]:
+    names = executors.weights + executors.statistics
+    return [weights[name].data(context).as_nd_ndarray() for name in names]
 
 
 def _may_be_reordered(array: Any) -> bool:
