@@ -80,6 +80,13 @@ def test_the_timeline_reaches_the_peak_however_many_steps_there_are():
     assert max(patch.get_data().values.max() for patch in ax.patches) * 2**30 == profile.live_bytes
 
 
+@pytest.mark.parametrize("name", ["frontier", "strategies"])
+def test_plans_that_cannot_be_applied_are_labelled_what_if(resnet50, name):
+    for graph in (resnet50, mv.zoo.graph("tensorflow:resnet-50")):
+        ax = PLOTS[name](graph)
+        assert ("what-if" in ax.get_xlabel() + ax.get_ylabel()) == graph.what_if
+
+
 def test_the_colours_differ_in_grey():
     greys = sorted(
         np.dot(mpl.colors.to_rgb(colour), [0.299, 0.587, 0.114]) for colour in USE_COLOURS.values()

@@ -19,6 +19,9 @@ from memviz.simulation.lifetimes import Lifetimes, Use, find_lifetimes
 from memviz.simulation.program import program
 from memviz.simulation.schedule import Schedule, build_schedule
 
+WHAT_IF = "predicted (what-if)"
+"""The label of figures under a plan that cannot be applied."""
+
 
 def simulate(
     graph: Graph, plan: Plan | FilePath | None = None, *, allocator: str | None = None
@@ -67,7 +70,7 @@ class Profile:
     def label(self) -> str:
         """What kind of figures these are, for wherever they are shown."""
         if self.graph.what_if and self.plan.recomputed:
-            return "predicted (what-if)"
+            return WHAT_IF
         return {"cpu": "predicted (CPU)", "cuda": "predicted (CUDA)"}.get(
             self.graph.device, "predicted"
         )

@@ -8,7 +8,7 @@ from matplotlib.ticker import PercentFormatter
 from memviz.core.errors import UsageError
 from memviz.core.units import format_size
 from memviz.measuring.measurement import Measurement
-from memviz.simulation.profile import Profile
+from memviz.simulation.profile import WHAT_IF, Profile
 from memviz.views.plot.frame import axes_for, bytes_axis, legend
 from memviz.views.plot.style import FAINT, INK, MUTED, OURS, STRATEGY_LOOKS, looks_for, styled
 
@@ -32,7 +32,7 @@ def frontier(
     shown = [points.assign(strategy="memviz"), *([rivals.reset_index()] if len(rivals) else [])]
     numbers = pd.concat(shown, ignore_index=True).drop(columns="plan")
     ax = axes_for(ax, numbers)
-    scale = bytes_axis(ax.yaxis, "Predicted peak", numbers["peak_bytes"].max())
+    scale = bytes_axis(ax.yaxis, _peak_label(points), numbers["peak_bytes"].max())
     heights = points["peak_bytes"] / scale
     ax.step(points[cost], heights, where="post", color=OURS.colour, label="memviz")
     ax.plot(points[cost].iloc[-1], heights.iloc[-1], color=OURS.colour, marker=OURS.marker)
@@ -66,7 +66,7 @@ def frontier(
 def strategies(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """`mv.compare`'s table: each strategy's peak, with what it recomputes."""
     ax = axes_for(ax, table.drop(columns="plan").reset_index())
-    scale = bytes_axis(ax.xaxis, "Predicted peak", table["peak_bytes"].max())
+    scale = bytes_axis(ax.xaxis, _peak_label(table), table["peak_bytes"].max())
     rows, peaks = np.arange(len(table)), table["peak_bytes"] / scale
     bars = ax.barh(rows, peaks, 0.72, color=[look.colour for look in looks_for(table.index)])
     labels = [
@@ -116,3 +116,8 @@ def measurement(result: Measurement, *, ax: Axes | None = None) -> Axes:
     ax.tick_params(axis="y", length=0)
     legend(ax)
     return ax
+
+
+def _peak_label(table: pd.DataFrame) -> str:
+    what_if = any(getattr(plan, "checkpoints", None) is not None for plan in table["plan"])
+    return f"{WHAT_IF.capitalize() if what_if else 'Predicted'} peak"
