@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from memviz.core.errors import ShapeError, UsageError, listing, suggestion
+from memviz.core.errors import ShapeError, UsageError, listing
 from memviz.core.units import Shape, format_shape
+from memviz.frameworks.complaints import unknown_input
 from memviz.frameworks.mxnet.document import Entry
 from memviz.frameworks.mxnet.network import Network
 from memviz.frameworks.mxnet.source import UNNAMED
@@ -67,11 +68,7 @@ def given_shapes(network: Network, named: Mapping[str, Shape]) -> dict[int, Shap
         if name == UNNAMED:
             positions = [at for at in likely if nodes[at].name == "data"] or likely[:1]
         if not positions:
-            names = [nodes[position].name for position in likely]
-            raise ShapeError(
-                f"The model has no input {name!r}.{suggestion(name, names)} "
-                f"Its inputs are {listing(names)}."
-            )
+            raise unknown_input("model", name, [nodes[position].name for position in likely])
         shapes |= dict.fromkeys(positions, shape)
 
     new_batch = {old[0]: new[0] for at, new in shapes.items() if (old := nodes[at].stored_shape)}

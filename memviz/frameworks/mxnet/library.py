@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from memviz.core.errors import MissingFrameworkError
+from memviz.frameworks.complaints import as_clause, not_importable
 
 ENGINE_SETTINGS = {
     "MXNET_SUBGRAPH_BACKEND": "NONE",
@@ -28,8 +29,7 @@ def import_mxnet() -> Any:
     try:
         import mxnet
     except ImportError as error:
-        cause = "is not installed" if error.name == "mxnet" else f"cannot be imported ({error})"
-        raise MissingFrameworkError(f"This needs MXNet, which {cause}. {_INSTALL}") from None
+        raise not_importable("MXNet", "mxnet", error, _INSTALL) from None
     except AttributeError:
         import numpy
 
@@ -70,4 +70,4 @@ def complaint(error: BaseException) -> str:
     text = re.sub(r'(?m)^\s*(File ".*|\[bt\].*)$|\w*Error: ', "", text)
     text = re.sub(r"(?s),? Possible Arguments:.*?(?=, in operator|$)", "", text)
     text = re.sub(r"Check failed: [^\n]*? ?: +(?=\S)", "", text)
-    return " ".join(text.split())[:400].rstrip(".: ")
+    return as_clause(text)

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from memviz.core.errors import ShapeError, UsageError, listing, suggestion
+from memviz.core.errors import ShapeError, UsageError
 from memviz.core.units import Shape, format_shape, parse_shape
 from memviz.core.workload import Workload
+from memviz.frameworks.complaints import unknown_input
 from memviz.frameworks.paddle.listing import OPEN, Listing
 
 
@@ -50,10 +51,7 @@ def _given(declared: dict[str, Shape], given: Any) -> dict[str, Shape]:
     for name, value in named.items():
         name = name or next(iter(declared))
         if name not in declared:
-            raise ShapeError(
-                f"The program has no input {name!r}.{suggestion(str(name), declared)} "
-                f"Its inputs are {listing(declared)}."
-            )
+            raise unknown_input("program", name, declared)
         is_example = getattr(value, "ndim", 0) > 1 or (
             hasattr(value, "shape") and len(declared[name]) == 1
         )

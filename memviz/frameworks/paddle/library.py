@@ -4,7 +4,9 @@ import re
 import warnings
 from typing import Any
 
-from memviz.core.errors import MissingFrameworkError
+from memviz.frameworks.complaints import as_clause, not_importable
+
+_INSTALL = 'Install the `paddle` extra: `pip install ".[paddle]"` in a clone of memviz.'
 
 
 def import_paddle() -> Any:
@@ -13,12 +15,7 @@ def import_paddle() -> Any:
             warnings.filterwarnings("ignore", "No ccache found")  # only extensions are compiled
             import paddle
     except (ImportError, OSError) as error:
-        absent = isinstance(error, ImportError) and error.name == "paddle"
-        cause = "is not installed" if absent else f"cannot be imported ({error})"
-        raise MissingFrameworkError(
-            f"This needs Paddle, which {cause}. Install the `paddle` extra: "
-            '`pip install ".[paddle]"` in a clone of memviz.'
-        ) from None
+        raise not_importable("Paddle", "paddle", error, _INSTALL) from None
     return paddle
 
 
@@ -26,4 +23,4 @@ def complaint(error: BaseException) -> str:
     """Paddle's error without its call stacks, hints and source locations."""
     text = re.split(r"Error Message Summary:\s*-*|\n\s*\w+Error: ", str(error))[-1]
     text = re.sub(r"(?s)\[Hint: .*|\(at \S+:\d+\).*|^\s*(\(\w+\)|\w+Error:)", "", text)
-    return " ".join(text.split())[:400].rstrip(".: ")
+    return as_clause(text)

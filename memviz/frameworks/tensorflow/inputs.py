@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from memviz.core.errors import ShapeError, listing, suggestion
+from memviz.core.errors import ShapeError, listing
 from memviz.core.units import Shape, parse_shape
+from memviz.frameworks.complaints import unknown_input
 
 Declared = tuple[int | None, ...] | None
 """A shape with None for each dimension that is left open, or None if even its rank is."""
@@ -47,10 +48,7 @@ def given_shapes(inputs: Any, names: list[str]) -> dict[str, Shape]:
 def require_known(given: Mapping[str, Shape], names: list[str]) -> None:
     for name in given:
         if name not in names:
-            raise ShapeError(
-                f"The step has no input {name!r}.{suggestion(name, names)} "
-                f"Its inputs are {listing(names)}."
-            )
+            raise unknown_input("step", name, names)
 
 
 def complete(feeds: Mapping[str, Feed], given: Mapping[str, Shape], batch: int | None) -> Feeding:

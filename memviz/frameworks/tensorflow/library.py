@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from memviz.core.errors import MissingFrameworkError
+from memviz.frameworks.complaints import as_clause, not_importable
 
 _INSTALL = (
     'Install the `tensorflow` extra: `pip install ".[tensorflow]"` in a clone of memviz. '
@@ -15,9 +15,7 @@ def import_tensorflow() -> Any:
     try:
         import tensorflow
     except ImportError as error:
-        missing = error.name == "tensorflow"
-        cause = "is not installed" if missing else f"cannot be imported ({error})"
-        raise MissingFrameworkError(f"This needs TensorFlow, which {cause}. {_INSTALL}") from None
+        raise not_importable("TensorFlow", "tensorflow", error, _INSTALL) from None
     return tensorflow
 
 
@@ -37,4 +35,4 @@ def complaint(error: BaseException) -> str:
     text = re.sub(r"(?s)\A.*\n\s*\w*Error: ", "", text)
     text = re.split(r"Arguments received by|Call arguments received|\[\[", text)[0]
     text = re.sub(r"(?s) for '\{\{node .*?\}\}.*?' with input shapes", ", with input shapes", text)
-    return " ".join(text.split())[:400].rstrip(".: ")
+    return as_clause(text)
