@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from math import prod
 
 from memviz.core.units import Shape
+from memviz.frameworks.conventions import NORMALIZATION_FLOPS
 from memviz.frameworks.mxnet.document import Node
 from memviz.frameworks.mxnet.reuse import is_view
-
-_NORMALIZATION_FLOPS = 4  # an element is summed, squared, shifted and scaled
 
 
 def forward_flops(node: Node, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> int:
@@ -31,7 +30,7 @@ def forward_flops(node: Node, inputs: Sequence[Shape], outputs: Sequence[Shape])
         )
     if "interleaved_matmul" in kind:
         return _attention_flops(node, inputs, produced)
-    passes = _NORMALIZATION_FLOPS if re.search("Norm|LRN", kind) else 1
+    passes = NORMALIZATION_FLOPS if re.search("Norm|LRN", kind) else 1
     return passes * max(produced, prod(inputs[0]) if inputs and "slice" not in kind else 0)
 
 

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from memviz.core.plan import Fingerprint, Plan, operator_keys, unsafe_to_recompute
+from memviz.frameworks.conventions import DRAWS_RANDOM_NUMBERS
 from memviz.frameworks.mxnet.document import Document, Node
 
 RECOMPUTE = "__force_mirroring__"
@@ -25,7 +26,7 @@ _PINNED = {
 
 def why_pinned(node: Node) -> str:
     if _RANDOM.match(node.op) or (node.op == "LeakyReLU" and node.attrs.get("act_type") == "rrelu"):
-        return "draws random numbers"
+        return DRAWS_RANDOM_NUMBERS
     if node.subgraphs:
         return "runs a subgraph that holds state"
     if node.op.endswith("_update"):

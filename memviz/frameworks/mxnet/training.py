@@ -20,7 +20,7 @@ from memviz.frameworks.mxnet.library import ENGINE_SETTINGS, complaint, import_m
 from memviz.frameworks.mxnet.profiler import MemoryMeter
 from memviz.frameworks.mxnet.source import Source
 from memviz.frameworks.mxnet.step import Step
-from memviz.frameworks.trial import Observation, OutOfMemoryError, Trial
+from memviz.frameworks.trial import POOL, WORKSPACE, Observation, OutOfMemoryError, Trial
 
 _OPTIMIZERS: dict[str, tuple[str, dict[str, float]]] = {
     "sgd": ("sgd", {}),
@@ -167,8 +167,8 @@ def _train(source: Source, trial: Trial) -> Iterator[Observation | None]:
     trainer.bind()  # drops the private copies that kernels keep in their own layouts
     meter.now()
     trainer.unbind()
-    allocated["pool"] = -meter.growth() - head_gradients
-    allocated["workspace"] = peak - allocated["pool"]
+    allocated[POOL] = -meter.growth() - head_gradients
+    allocated[WORKSPACE] = peak - allocated[POOL]
 
     np.savez(trial.folder / "loss", *losses)
     for name, arrays in {

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from math import prod
 
 from memviz.core.units import Shape
+from memviz.frameworks.conventions import DRAWS_RANDOM_NUMBERS, NORMALIZATION_FLOPS
 from memviz.frameworks.paddle.listing import Call
 
 _CONVOLUTION = re.compile(r"(depthwise_)?conv[23]d(?P<transposed>_transpose)?(?P<grad>_grad)?")
@@ -12,7 +13,6 @@ _RESHAPE = re.compile(r"reshape|flatten|(un)?squeeze|assign$|shape")
 _RANDOM = re.compile(
     r"dropout|gaussian|uniform|rand|bernoulli|multinomial|poisson|gumbel|rrelu|exponential|seed"
 )
-_NORMALIZATION_FLOPS = 4  # an element is summed, squared, shifted and scaled
 
 
 def forward_flops(call: Call, shapes: Mapping[str, Shape]) -> int:
@@ -34,7 +34,7 @@ def forward_flops(call: Call, shapes: Mapping[str, Shape]) -> int:
         weights = sum(prod(shapes[name]) for name in _recurrent_weights(call))
         return 2 * prod(_image(inputs)[:2]) * weights
     read = 0 if re.search("slice|gather|embedding|lookup", call.kind) else prod(inputs.get("x", ()))
-    return (_NORMALIZATION_FLOPS if "norm" in call.kind else 1) * max(produced, read)
+    return (NORMALIZATION_FLOPS if "norm" in call.kind else 1) * max(produced, read)
 
 
 def scratch_elements(call: Call, shapes: Mapping[str, Shape]) -> int:
@@ -70,7 +70,7 @@ def pinned(call: Call) -> str:
     """Why the operator must not run twice, if it must not."""
     drops_inside = call.kind == "rnn" and call.attributes.get("dropout_prob")
     draws = _RANDOM.search(call.kind) or drops_inside
-    return "draws random numbers" if draws and not call.attributes.get("is_test") else ""
+    return DRAWS_RANDOM_NUMBERS if draws and not call.attributes.get("is_test") else ""
 
 
 def _recurrent_weights(call: Call) -> list[str]:

@@ -3,6 +3,7 @@
 import re
 from math import prod
 
+from memviz.frameworks.conventions import DRAWS_RANDOM_NUMBERS, NORMALIZATION_FLOPS
 from memviz.frameworks.tensorflow.flowing import Call
 
 RESHAPES = frozenset({"Reshape", "Squeeze", "ExpandDims"})
@@ -26,7 +27,6 @@ _OVERWRITES = {
     "SoftmaxCrossEntropyWithLogits": (0, 1),
     "SparseSoftmaxCrossEntropyWithLogits": (0, 1),
 }
-_NORMALIZATION_FLOPS = 4  # an element is summed, squared, shifted and scaled
 
 
 def viewed(call: Call) -> int | None:
@@ -56,7 +56,7 @@ def reuses(call: Call) -> list[tuple[int, int]]:
 def pinned(call: Call) -> str:
     """Why it must not run twice."""
     if re.search("Random|TruncatedNormal|Multinomial|Sampler", call.node.op):
-        return "draws random numbers"
+        return DRAWS_RANDOM_NUMBERS
     return "calls Python" if "PyFunc" in call.node.op else ""
 
 
@@ -77,7 +77,7 @@ def flops(call: Call) -> int:
         return 2 * produced * shapes[0][-2 if flag and flag.b else -1]
     if op == "Einsum":
         return 2 * produced * _contracted(call.node.attributes["equation"].s.decode(), shapes)
-    passes = _NORMALIZATION_FLOPS if re.search("Norm(V.)?$|LRN", op) else 1
+    passes = NORMALIZATION_FLOPS if re.search("Norm(V.)?$|LRN", op) else 1
     picks = re.search("Slice|Gather", op) or not shapes
     return passes * max(produced, 0 if picks else prod(shapes[0]))
 
