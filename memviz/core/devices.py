@@ -32,9 +32,8 @@ def processor() -> Device:
     free = _available_bytes()
     with suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    with suppress(
-        OSError, ValueError, IndexError
-    ):  # a container may allow less than the machine has
+    # A container may allow less than the machine has.
+    with suppress(OSError, ValueError, IndexError):
         group = Path("/sys/fs/cgroup")
         used = int(re.findall(r"^anon (\d+)", (group / "memory.stat").read_text(), re.M)[0])
         free = min(free, int((group / "memory.max").read_text()) - used)

@@ -100,7 +100,7 @@ class Run:
 class Measurement:
     """The runs with and without a plan. Errors are max|difference| / max|value| between the two.
 
-    They are None where a run did not finish.
+    They are None where a run did not finish, and for a framework whose plans are what-if.
     """
 
     model: str

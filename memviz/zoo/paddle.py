@@ -27,9 +27,10 @@ def se_resnext(
     def layer(
         x: Any, filters: int, kernel: int, stride: int = 1, *, relu: bool, groups: int = 1
     ) -> Any:
-        x = nn.Conv2D(x.shape[1], filters, kernel, stride, kernel // 2, 1, groups, bias_attr=False)(
-            x
+        convolution = nn.Conv2D(
+            x.shape[1], filters, kernel, stride, padding=kernel // 2, groups=groups, bias_attr=False
         )
+        x = convolution(x)
         return x if bare else nn.BatchNorm(filters, act="relu" if relu else None)(x)
 
     def excited(x: Any, channels: int) -> Any:

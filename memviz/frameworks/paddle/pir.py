@@ -112,7 +112,7 @@ class _Reader:
             if written_over and all(self.variables[name].persistable for name in written_over):
                 outputs[slot] = written_over
             else:
-                outputs[slot] = [n for v in _members(value, kind) for n in self._own(v, kind, slot)]
+                outputs[slot] = [n for v in _members(value) for n in self._own(v, kind, slot)]
             self._names[value.id] = outputs[slot]
 
         attributes, family = operator.attrs(), kind.removesuffix("_")
@@ -172,7 +172,7 @@ def _is_attribute(kind: str, operator: Any) -> bool:
     return kind == "full_int_array" or (kind == "full" and operator.result(0).shape == [1])
 
 
-def _members(value: Any, kind: str) -> Iterator[Any]:
+def _members(value: Any) -> Iterator[Any]:
     """The tensors of a result. Those of a list are the results of the operator that splits it."""
     if not value.initialized():
         return

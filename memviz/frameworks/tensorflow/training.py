@@ -118,9 +118,8 @@ class Trainer:
 
     def _made_up(self, shape: Shape, dtype: str, is_weight: bool) -> Any:
         kind = self._tf.as_dtype(dtype)
-        if (
-            not kind.is_floating
-        ):  # ones are valid ids and lengths, and a switch stands on "training"
+        # Ones are valid ids and lengths, and they set a switch to "training".
+        if not kind.is_floating:
             return np.ones(shape, kind.as_numpy_dtype)
         values = self._random.random(shape, np.float32)
         if is_weight and len(shape) > 1:
