@@ -1,6 +1,7 @@
 import os
 
 os.environ.update(MXNET_SUBGRAPH_BACKEND="NONE", MPLBACKEND="Agg")
+os.environ["OMP_WAIT_POLICY"] = "passive"  # or the workers' idle threads spin on each other's cores
 
 import pytest
 from hypothesis import settings

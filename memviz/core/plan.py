@@ -91,7 +91,7 @@ class Plan:
             difference = f"this one has no operator {listing(sorted(missing), most=3)}"
         else:
             return
-        raise PlanError(f"The plan is for another model: {difference}. Plan this model itself.")
+        raise for_another_model(difference)
 
     def save(self, path: FilePath) -> None:
         save_record(path, "plan", self)
@@ -108,6 +108,10 @@ def as_plan(plan: Plan | FilePath) -> Plan:
     if isinstance(plan, str) or hasattr(plan, "__fspath__"):
         return Plan.load(plan)
     raise PlanError(f"Expected a Plan or the path of a saved one, not a {type(plan).__name__}.")
+
+
+def for_another_model(difference: str) -> PlanError:
+    return PlanError(f"The plan is for another model: {difference}. Plan this model itself.")
 
 
 def unsafe_to_recompute(name: str, reason: str) -> PlanError:

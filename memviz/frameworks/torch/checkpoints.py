@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from importlib.resources import files
-from itertools import groupby
+from itertools import groupby, takewhile
 
 import numpy as np
 
@@ -29,7 +29,7 @@ def module_plan(graph: Graph, modules: Patterns = (), budget: Size | None = None
     """
     tree = _Tree(graph)
     chosen = [tree.paths[at] for at in select([(p,) for p in tree.paths], modules, "module")]
-    chosen = chosen or [path for path in tree.paths if path.rpartition(".")[2].isdigit()]
+    chosen = chosen or list(filter(_is_numbered, tree.paths))
     outermost = [path for path in chosen if not any(path.startswith(f"{p}.") for p in chosen)]
     masks = {path: tree.mask([(path,)]) for path in outermost}
 
@@ -73,6 +73,10 @@ def to_checkpoint_code(graph: Graph, plan: Plan | FilePath, path: FilePath | Non
     return code
 
 
+def _is_numbered(path: str) -> bool:
+    return path.rpartition(".")[2].isdigit()
+
+
 class _Tree:
     """The modules of a graph, told from its operators' keys."""
 
@@ -102,20 +106,22 @@ class _Tree:
         """The largest modules within `span` that the plan recomputes as a whole."""
         children = list(self._children(parent, span))
         while children:
-            path, first = children[0]
-            count = 0
-            while path and rerun[first].any() and count < len(children):
-                count += 1
-                run = range(first.start, children[count - 1][1].stop)
-                if self._wanted(run) == [at for at in run if rerun[at]]:
-                    yield tuple(each for each, _ in children[:count])
-                    break
-                if not all(p.rpartition(".")[2].isdigit() for p, _ in children[: count + 1]):
-                    count = len(children)
-            else:
-                yield from self.segments(rerun, path, first) if count else ()
-                count = 1
-            del children[:count]
+            path, call = children[0]
+            if run := self._shortest_run(rerun, children):
+                yield run
+            elif path and rerun[call].any():
+                yield from self.segments(rerun, path, call)
+            del children[: len(run) or 1]
+
+    def _shortest_run(self, rerun: Mask, children: list[tuple[str, range]]) -> Segment:
+        """The first child, or it and the numbered ones after it, if they make one segment."""
+        paths, first = [path for path, _ in children], children[0][1]
+        numbered = len(list(takewhile(_is_numbered, paths)))
+        for count in range(1, max(numbered, 1) + 1) if paths[0] and rerun[first].any() else ():
+            span = range(first.start, children[count - 1][1].stop)
+            if self._wanted(span) == [at for at in span if rerun[at]]:
+                return tuple(paths[:count])
+        return ()
 
     def _children(self, parent: str, span: range) -> Iterator[tuple[str, range]]:
         """Each call of a child. The parent's own operators have an empty path."""

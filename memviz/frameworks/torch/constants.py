@@ -1,4 +1,4 @@
-"""Real values for the integers of a fake step that do not depend on its data.
+"""Real values for a fake step's constants: positions, and integers or booleans that are all alike.
 
 Models look at positions, counters and masks of all ones to choose their path. On fake tensors some
 fail, and transformers silently builds masks that a real step would not.
@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from memviz.frameworks.torch.operators import overwritten, tensors_in, traits_of
 
 _MOST_ELEMENTS = 1 << 20
-_NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 
 class FakeStep(TorchDispatchMode):  # type: ignore[misc]
@@ -29,7 +29,7 @@ class FakeStep(TorchDispatchMode):  # type: ignore[misc]
 
     def stand_in(self, tensor: Any, shape: list[int], dtype: Any) -> Any:
         order, device = tensor.dim_order(), self._device if tensor.ndim else "cpu"
-        if _is_small_integer(tensor) and not tensor.is_meta and device in self._real_devices:
+        if _is_small_and_discrete(tensor) and not tensor.is_meta and device in self._real_devices:
             values = tensor.flatten()
             if len(values) and (values == values[0]).all():
                 return self._adopt(torch.full(shape, values[0].item(), dtype=dtype, device=device))
@@ -46,7 +46,7 @@ class FakeStep(TorchDispatchMode):  # type: ignore[misc]
                 self._constant.pop(target.untyped_storage())
             return operator(*args, **kwargs)
         if not (traits.is_view or traits.written):
-            with suppress(*_NEEDS_VALUES):
+            with suppress(*NEEDS_VALUES):
                 results = operator(*args, **kwargs)
                 if not all(map(self._may_be_real, tensors_in(results))):
                     return results
@@ -62,9 +62,9 @@ class FakeStep(TorchDispatchMode):  # type: ignore[misc]
         return is_real and tensor.untyped_storage() in self._constant
 
     def _may_be_real(self, tensor: Any) -> bool:
-        return _is_small_integer(tensor) and tensor.device.type in self._real_devices
+        return _is_small_and_discrete(tensor) and tensor.device.type in self._real_devices
 
 
-def _is_small_integer(tensor: Any) -> bool:
-    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
-    return is_integer and tensor.numel() <= _MOST_ELEMENTS
+def _is_small_and_discrete(tensor: Any) -> bool:
+    is_discrete = not (tensor.is_floating_point() or tensor.is_complex())
+    return is_discrete and tensor.numel() <= _MOST_ELEMENTS

@@ -2,6 +2,7 @@
 
 import math
 
+from memviz.frameworks.conventions import NORMALIZATION_FLOPS
 from memviz.frameworks.torch.operators import Call, tensors_in
 
 _LEFT_FACTOR = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
@@ -23,6 +24,8 @@ def flops_of(call: Call) -> int:
     if kind in ("rnn", "rnn_layer"):
         weights = args[1] if kind == "rnn" else args[1:3]
         return int(2 * math.prod(args[0].shape[:-1]) * sum(each.numel() for each in weights))
+    if kind in ("batch_norm", "layer_norm", "group_norm", "rms_norm"):
+        return int(NORMALIZATION_FLOPS * args[0].numel())
     if call.traits.leaves_blank:
         return 0
     # Else one for each element, of the input too where that is reduced rather than looked up.

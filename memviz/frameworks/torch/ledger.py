@@ -7,14 +7,12 @@ from msgspec.structs import replace
 from memviz.core.graph import Precision
 from memviz.core.plan import Fingerprint
 from memviz.core.topology import NOBODY, Operator, Reuse, Role
-from memviz.core.units import ITEM_BYTES
+from memviz.core.units import ITEM_BYTES, PRECISIONS
 from memviz.frameworks.sketch import Sketch, Value
 from memviz.frameworks.torch.flops import flops_of
 from memviz.frameworks.torch.operators import Call
 from memviz.frameworks.torch.scratch import scratch_of
 from memviz.frameworks.torch.step import Step
-
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 class Ledger:
@@ -27,6 +25,7 @@ class Ledger:
         self._unpacked: list[int] = []
         """By the autograd node that is running. It has them from its first operator to its last."""
         self._announced = 0
+        """How many of those an operator has held already."""
 
     @property
     def in_forward(self) -> bool:
@@ -151,7 +150,7 @@ class Ledger:
         return Value(name, role, shape, dtype, self._precision(dtype))
 
     def _precision(self, dtype: str) -> Precision:
-        if dtype not in _FLOATS or self._step.workload.autocast:
+        if dtype not in PRECISIONS or self._step.workload.autocast:
             return "fixed"
         if dtype == self._step.dtype:
             return "model"

@@ -27,6 +27,9 @@ class Traits(NamedTuple):
     is_batch_norm: bool
     pinned: str
 
+    def read_among(self, tensors: list[Any]) -> list[Any]:
+        return tensors[1:] if self.reads_shape_only else tensors
+
 
 class Call(NamedTuple):
     """An operator that has just run."""
@@ -44,17 +47,17 @@ def traits_of(operator: Any) -> Traits:
     arguments = enumerate(operator._schema.arguments)
     resizes = name.startswith("resize")
     return Traits(
-        _kind(name),
-        operator.is_view
+        kind=_kind(name),
+        is_view=operator.is_view
         or operator.namespace == "prim"
         or name in _UNDECLARED_VIEWS
         or (torch.Tag.inplace_view in operator.tags and not resizes),
-        tuple((at, each.name) for at, each in arguments if each.is_write),
-        name.endswith("_like") or name.startswith("new_"),
-        "empty" in name,
-        torch.Tag.nondeterministic_seeded in operator.tags,
-        name in _BATCH_NORMS,
-        _pinned(operator.namespace, name),
+        written=tuple((at, each.name) for at, each in arguments if each.is_write),
+        reads_shape_only=name.endswith("_like") or name.startswith("new_"),
+        leaves_blank="empty" in name,
+        is_random=torch.Tag.nondeterministic_seeded in operator.tags,
+        is_batch_norm=name in _BATCH_NORMS,
+        pinned=_pinned(operator.namespace, name),
     )
 
 

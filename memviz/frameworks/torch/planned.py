@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from memviz.core.errors import DepartureWarning, ModelError, PlanError
-from memviz.core.plan import Plan
+from memviz.core.errors import DepartureWarning, ModelError
+from memviz.core.plan import Plan, for_another_model
 from memviz.frameworks.torch.replay import Replay
 from memviz.frameworks.torch.scope import fingerprint_of, path_of, plans_are_off
 
@@ -59,8 +59,7 @@ def _require_match(module: Any, plan: Plan) -> None:
         paths = {path for path, _ in module.named_modules()}
         plan.check(found, (key for key in plan.recomputed if path_of(key) in paths))
     elif plan.fingerprint.wiring != found.wiring:
-        difference = plan.fingerprint.differences(found)
-        raise PlanError(f"The plan is for another model: {difference}. Plan this model itself.")
+        raise for_another_model(plan.fingerprint.differences(found))
 
 
 def _blank(base: Any, plan: Plan) -> Any:

@@ -127,7 +127,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         key = self.scope.next_key(traits, tensors) if ledger.in_forward else ""
         inputs = [
             self.declare("constant", Role.STATISTIC, tensor)
-            for tensor in tensors[traits.reads_shape_only :]
+            for tensor in traits.read_among(tensors)
             if _address(tensor)
         ]
         targets = {

@@ -92,7 +92,7 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
         key = self.scope.next_key(traits, tensors)
         targets = overwritten(traits, args, kwargs) if traits.written else []
         if self._dropped:
-            for tensor in tensors[traits.reads_shape_only :]:
+            for tensor in traits.read_among(tensors):
                 self._keep_if_unseen(tensor, is_read=not any(tensor is each for each in targets))
         statistics = updated_statistics(traits, args)
         for at in statistics:

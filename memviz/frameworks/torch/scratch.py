@@ -158,7 +158,7 @@ def _cpu_lstm(call: Call) -> Phases:
 def _cpu_attention(call: Call) -> Phases:
     """Each thread has a tile of scores, and in the backward pass one of their gradients too."""
     is_backward = call.traits.kind == "attention_backward"
-    query, key = call.args[is_backward : is_backward + 2]
+    query, key = call.args[1:3] if is_backward else call.args[:2]
     length = query.shape[-2]
     rows = min(256 if length >= 768 else 64 if length >= 192 else 32, length)
     columns = min(key.shape[-2], 512)

@@ -19,7 +19,7 @@ from memviz.core.workload import Workload
 from memviz.frameworks.sketch import Sketch, graph_from
 from memviz.frameworks.torch import fakes
 from memviz.frameworks.torch.backward import Backward
-from memviz.frameworks.torch.constants import FakeStep
+from memviz.frameworks.torch.constants import NEEDS_VALUES, FakeStep
 from memviz.frameworks.torch.ledger import Ledger
 from memviz.frameworks.torch.planned import plan_within
 from memviz.frameworks.torch.recorder import Recorder
@@ -33,11 +33,7 @@ from memviz.frameworks.torch.step import (
     real_on,
 )
 
-_NEEDS_VALUES = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    fake_tensor.UnsupportedOperatorException,
-)
+_NEEDS_A_REAL_RUN = (*NEEDS_VALUES, fake_tensor.UnsupportedOperatorException)
 _SIGNS_OF_VALUES = ("numpy() is not supported", "data pointer", "meta tensor", "data-dependent")
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 
@@ -119,7 +115,7 @@ def _explained(step: Step, batch: int) -> Iterator[None]:
         raise
     except Exception as error:
         where, said = _line_of(error), str(error).strip().partition("\n")[0][:300]
-        if isinstance(error, _NEEDS_VALUES) or any(sign in said for sign in _SIGNS_OF_VALUES):
+        if isinstance(error, _NEEDS_A_REAL_RUN) or any(sign in said for sign in _SIGNS_OF_VALUES):
             raise ModelError(
                 f"{step.name} needs the values in a tensor ({said}){where}, and fake tensors have "
                 "none. Give real=True (or --real) to trace a real run on these inputs."

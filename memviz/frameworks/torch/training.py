@@ -40,7 +40,8 @@ def run(workload: Workload, trial: Trial) -> Generator[Observation | None, None,
 def forward_seconds(workload: Workload, keys: list[str], trial: Trial) -> list[float]:
     job = partial(_time_operators, workload, trial)
     [seconds] = worker.stream(job, environment={}, timeout=trial.timeout)
-    return [seconds.get(key, 0.0) for key in keys]
+    usual = statistics.median(seconds.values())  # for one that only fake tensors run
+    return [seconds.get(key, usual) for key in keys]
 
 
 class _Trainer:
