@@ -20,7 +20,7 @@ from memviz.frameworks.torch.meters import peak_bytes
 
 MIB = 1 << 20
 COMPILE_BUDGETS = (0.5, 0.0)
-ROUNDS = 7
+ROUNDS = 5
 
 
 class Subject(NamedTuple):

@@ -291,7 +291,7 @@ def test_measure_confirms_the_saving(device):
 
 def test_the_batch_that_fit_finds_really_fits(device):
     capacity = mv.parse_size("2GiB" if device == "cuda" else "40MiB")
-    case = residual(4, 32).on(device)
+    case = residual(16, 32).on(device)
     found = mv.fit(trace(case), capacity, effort="quick", progress=False)
     assert found.planned_batch > 2 * found.batch > 0
     case = residual(found.planned_batch, 32).on(device)

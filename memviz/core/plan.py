@@ -79,8 +79,9 @@ class Plan:
 
     def departs_from(self, fingerprint: Fingerprint) -> bool:
         """Whether it was made for this model, but for a run of it with other operators."""
-        own = self.fingerprint
-        return own is not None and own != fingerprint and own.wiring == fingerprint.wiring
+        if (own := self.fingerprint) is None or not fingerprint.execution:
+            return False
+        return own.wiring == fingerprint.wiring and own.execution != fingerprint.execution
 
     def check(self, fingerprint: Fingerprint, keys: Iterable[str]) -> None:
         """Raise a `PlanError` that says what differs, unless the plan was made for this model."""
