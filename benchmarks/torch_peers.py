@@ -1,7 +1,6 @@
 """PyTorch's own ways to save memory, each beside memviz's plan for the same measured peak."""
 
 import copy
-import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Annotated, Any, NamedTuple
@@ -20,7 +19,7 @@ from memviz.frameworks.torch.meters import peak_bytes
 
 MIB = 1 << 20
 COMPILE_BUDGETS = (0.5, 0.0)
-ROUNDS = 5
+ROUNDS = 3
 
 
 class Subject(NamedTuple):
@@ -42,7 +41,6 @@ class Subject(NamedTuple):
             torch.cuda.synchronize()
 
     def peak(self, model: Any) -> int:
-        self.step(model)
         return peak_bytes(partial(self.step, model), self.device)
 
     def backward_flops(self, model: Any) -> int:
@@ -53,13 +51,14 @@ class Subject(NamedTuple):
         model.zero_grad()
         return counter.get_total_flops()
 
-    def slowdown(self, model: Any) -> float:
-        """Against the plain step, the two taking turns."""
-        pairs = [
-            [timed(partial(self.step, each))[1] for each in (model, self.module)]
+    def slowdowns(self, models: list[Any]) -> list[float]:
+        """Against the plain step, all taking turns."""
+        rounds = [
+            [timed(partial(self.step, each))[1] for each in (self.module, *models)]
             for _ in range(ROUNDS)
         ]
-        return statistics.median(ours / plain for ours, plain in pairs) - 1
+        plain, *others = map(min, zip(*rounds, strict=True))
+        return [seconds / plain - 1 for seconds in others]
 
 
 def resnet50(device: str) -> Subject:
@@ -70,7 +69,7 @@ def resnet50(device: str) -> Subject:
         {"x": torch.randn(batch, 3, 224, 224, device=device)},
         partial(torch.nn.functional.cross_entropy, target=labels),
         [path for path, each in module.named_modules() if type(each).__name__ == "Bottleneck"],
-        (316, 280),
+        (316,),
     )
 
 
@@ -79,7 +78,7 @@ def gpt2(device: str) -> Subject:
     tokens = torch.randint(50257, (2, 256) if device == "cpu" else (8, 1024), device=device)
     inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
     blocks = [f"transformer.h.{number}" for number in range(12)]
-    return Subject(module, inputs, lambda output: output.loss, blocks, (770,))
+    return Subject(module, inputs, lambda output: output.loss, blocks, ())
 
 
 class InSegments(torch.nn.Module):
@@ -104,7 +103,7 @@ def peers(subject: Subject, backend: str) -> Iterator[tuple[str, Any]]:
         model.gradient_checkpointing_enable()
         yield "`gradient_checkpointing_enable`", model
     else:
-        counts = range(2, len(subject.blocks) + 3)
+        counts = range(2, len(subject.blocks) // 2 + 2)
         best = min((InSegments(subject, count) for count in counts), key=subject.peak)
         yield f"`checkpoint_sequential`, best count ({best.segments})", best
 
@@ -120,36 +119,37 @@ def peers(subject: Subject, backend: str) -> Iterator[tuple[str, Any]]:
 def compare(subject: Subject, backend: str) -> None:
     graph = mv.trace(subject.module, subject.inputs, loss=subject.loss)
     plain_flops = subject.backward_flops(subject.module)
-    with FlopCounterMode(display=False) as counter:
-        subject.step(subject.module)
-
-    def cells(model: Any, peak: int) -> list[str]:
-        extra = (subject.backward_flops(model) - plain_flops) / counter.get_total_flops()
-        return [f"{peak / MIB:,.1f}", f"{extra:+.1%}", f"{subject.slowdown(model):+.0%}"]
-
-    def ours(plan: mv.Plan) -> list[str]:
-        model, predicted = mv.apply(subject.module, plan), mv.simulate(graph, plan).peak_bytes
-        return [f"{predicted / MIB:,.1f}", *cells(model, subject.peak(model))]
-
+    step_flops = plain_flops + graph.forward_flops
     least = mv.search_plan(graph, progress=False)
 
-    def within(budget: int) -> list[str]:
+    def weigh(model: Any) -> tuple[int, str]:
+        extra = (subject.backward_flops(model) - plain_flops) / step_flops
+        return subject.peak(model), f"{extra:+.1%}"
+
+    def within(budget: int) -> mv.Plan:
         budget = max(budget, mv.simulate(graph, least).peak_bytes)
-        return ours(mv.search_plan(graph, budget, start=[least], progress=False))
+        return mv.search_plan(graph, budget, start=[least], progress=False)
+
+    def alone(name: str, plan: mv.Plan) -> None:
+        peak, flops = weigh(model := mv.apply(subject.module, plan))
+        row(name, "", "", "", f"{peak / MIB:,.1f}", flops, f"{subject.slowdowns([model])[0]:+.0%}")
 
     where = torch.cuda.get_device_name() if subject.device.type == "cuda" else "the CPU"
     heading(
         f"{graph.name}, batch {graph.batch}, on {where}",
-        *("Peak", "FLOPs", "Time", "memviz: predicted", "Peak", "FLOPs", "Time"),
+        *("Peak", "FLOPs", "Time", "memviz: peak", "FLOPs", "Time"),
     )
-    plain = subject.peak(subject.module)
-    row("Plain, and memviz's hooks alone", f"{plain / MIB:,.1f}", "", "", *ours(mv.Plan()))
-    for name, model in peers(subject, backend):
-        peak = subject.peak(model)
-        row(name, *cells(model, peak), *within(peak))
+    alone("Nothing recomputed: the hooks alone", mv.Plan())
     for target in subject.targets if subject.device.type == "cpu" else ():
-        row(f"A budget of {target} MiB", "", "", "", *within(target * MIB))
-    row("The least memory", "", "", "", *ours(least))
+        alone(f"A budget of {target} MiB", within(target * MIB))
+    alone("The least memory", least)
+    for name, peer in peers(subject, backend):
+        subject.step(peer)  # it may have to compile
+        theirs = weigh(peer)
+        ours = weigh(planned := mv.apply(subject.module, within(theirs[0])))
+        sides = zip((theirs, ours), subject.slowdowns([peer, planned]), strict=True)
+        cells = [(f"{peak / MIB:,.1f}", flops, f"{time:+.0%}") for (peak, flops), time in sides]
+        row(name, *cells[0], *cells[1])
 
 
 def main(

@@ -66,7 +66,8 @@ def timeline(profile: Profile | Graph, ax: Axes | None = None, *, view: str = "s
         _draw_pool(ax, profile, scale)
     else:
         _draw_stack(ax, profile, scale)
-    label = f"peak {format_size(profile.peak_bytes)}"
+    peak = "peak reserved" if profile.allocator == "pool" else "peak"
+    label = f"{peak} {format_size(profile.peak_bytes)}"
     line = ax.axhline(profile.peak_bytes / scale, color=INK, ls="--", lw=0.7, label=label)
     mark_bands(ax, geometry.stage_bands(profile), geometry.phase_bands(profile))
     ax.set(xlim=(0, profile.steps), ylim=(0, _HEADROOM * reserved / scale), xlabel=_STEP_LABEL)
