@@ -196,6 +196,14 @@ def test_a_forward_pass_without_backward_leaves_nothing_behind():
         gc.enable()
 
 
+def test_a_graph_and_plan_of_format_1_still_serve():
+    graph = mv.Graph.load(ROOT / "tests/samples/torch-graph-1.json.gz")
+    plan, case = mv.Plan.load(ROOT / "tests/samples/torch-plan-1.json"), residual(8, 32)
+    measured = case.peak(mv.apply(case.module, plan))
+    assert mv.simulate(graph, plan).peak_bytes == pytest.approx(measured, rel=0.1)
+    assert measured < case.peak() / 2
+
+
 def test_a_plan_for_another_model_is_refused():
     plan = everything(trace(residual(blocks=3)))
     with pytest.raises(mv.PlanError, match="3 Residual where this one has 4"):

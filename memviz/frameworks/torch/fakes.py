@@ -14,7 +14,7 @@ aten = torch.ops.aten
 _PAGE = 4096
 _CUDNN_MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
 _CUDNN_RESERVE = {0: 1, 1: 1, 2: 5, 3: 5}
-"""By mode: how many hidden states' worth cuDNN keeps for each step of each layer."""
+"""Assumed, by mode: how many hidden states' worth cuDNN keeps for each step of each layer."""
 _MASK_ALIGNMENT = 8
 _AUTOCAST_IS_ABSENT = "torch.cuda.amp.common.amp_definitely_not_available"
 

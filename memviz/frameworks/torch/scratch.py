@@ -1,7 +1,7 @@
 """The memory that a kernel takes and gives back while it runs, which fake tensors do not show.
 
-Each rule gives the bytes beyond the kernel's results, for each phase of its work. The rules were
-read off real runs: `python -m benchmarks.torch_accuracy` holds their sum against this machine.
+Each rule gives the bytes beyond the kernel's results, for each phase of its work. The CPU's rules
+were read off real runs, and CUDA's are assumed. `benchmarks.torch_accuracy` checks their sum.
 """
 
 import math
