@@ -97,7 +97,7 @@ def every_operator():
 def test_every_operator_reuses_memory_as_the_engine_does():
     remaining, met, faults = every_operator(), set(), []
     while remaining:  # some operators crash the engine when they are built wrongly
-        job = partial(map, check, list(remaining))
+        job, first = partial(map, check, list(remaining)), remaining[0]
         try:
             for op, kinds, found in worker.stream(
                 job, environment=ENGINE_SETTINGS | LOG_SETTINGS, timeout=900
@@ -106,7 +106,8 @@ def test_every_operator_reuses_memory_as_the_engine_does():
                 met |= kinds
                 faults += found
         except worker.WorkerCrashError:
-            remaining.pop(0)
+            if remaining[0] == first:  # else an earlier one may have done the damage
+                remaining.pop(0)
     assert faults == []
     listed = {
         *reuse._PAIRS,
