@@ -11,6 +11,7 @@ from .core.errors import MissingFrameworkError as MissingFrameworkError
 from .core.errors import ModelError as ModelError
 from .core.errors import PlanError as PlanError
 from .core.errors import ShapeError as ShapeError
+from .core.errors import TrainingWarning as TrainingWarning
 from .core.errors import UsageError as UsageError
 from .core.graph import Graph as Graph
 from .core.plan import Plan as Plan

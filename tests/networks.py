@@ -110,10 +110,10 @@ MIXED_PIECES = [
 ]
 
 
-def random_network(seed, pieces=MIXED_PIECES, length=14):
+def random_network(seed, pieces=MIXED_PIECES, length=14, stem=_conv):
     """Tensors are 8 MiB or so, which makes a figure in whole MiB a sharp test."""
     dice = random.Random(seed)
-    tensors = [_conv(sym.var("data"))]
+    tensors = [stem(sym.var("data"))]
     for _ in range(length):
         tensors.append(dice.choice(pieces)(dice.choice(tensors[-2:]), dice.choice(tensors)))
     heads = (

@@ -1,8 +1,14 @@
 """How to build each of MXNet's operators, with inputs large enough to show in whole MiB."""
 
+import ctypes
 import re
+from functools import partial
 
 import mxnet as mx
+
+from memviz.frameworks import worker
+from memviz.frameworks.mxnet.library import ENGINE_SETTINGS
+from memviz.frameworks.mxnet.listing import LOG_SETTINGS
 
 MATRIX, CUBE, IMAGE = (1024, 1024), (4, 512, 512), (4, 16, 128, 128)
 INFERRED = None
@@ -152,6 +158,103 @@ def variants(op):
         if count
         else []
     )
+
+
+_SMALL = {1 << 20: 8, 1 << 18: 32, 1 << 16: 8, 1024: 8, 768: 12, 512: 4, 128: 6}
+_BOXES = (2, 3, 4)
+_PSROI = {"output_dim": "4", "pooled_size": "2", "group_size": "2", "spatial_scale": "1"}
+_SMALL_ONLY = {
+    "BatchNorm": [
+        ({name: "True", "fix_gamma": "False"}, [IMAGE] + [INFERRED] * 4)
+        for name in ("use_global_stats", "output_mean_var", "cudnn_off")
+    ],
+    "Convolution": [(_WINDOW | {"num_filter": "16", "num_group": "16"}, _WITH_WEIGHTS)],
+    "LayerNorm": [({name: "1"}, _WITH_WEIGHTS) for name in ("axis", "output_mean_var")],
+    "SequenceLast": [({}, [CUBE])],
+    "SequenceReverse": [({}, [CUBE])],
+    "SpatialTransformer": [
+        (
+            {"target_shape": "(4, 4)", "transform_type": "affine", "sampler_type": "bilinear"},
+            [IMAGE, (4, 6)],
+        )
+    ],
+    "_contrib_DeformableConvolution": [
+        (_WINDOW | {"num_filter": "4"}, [IMAGE, (4, 2, 6, 6), INFERRED, INFERRED])
+    ],
+    "_npi_diff": [({"n": "1"}, [MATRIX])],
+    "_contrib_DeformablePSROIPooling": [(_PSROI | {"no_trans": "True"}, _ROIS)],
+    "_contrib_PSROIPooling": [(_PSROI, _ROIS)],
+    "_contrib_box_iou": [({}, [_BOXES, _BOXES])],
+    "_contrib_interleaved_matmul_encdec_qk": [({"heads": "2"}, [(3, 2, 4), (3, 2, 8)])],
+    "_contrib_interleaved_matmul_encdec_valatt": [({"heads": "2"}, [(3, 2, 8), (4, 3, 3)])],
+    "_linalg_maketrian": [({}, [(2, 6)])],
+    "_np_diagflat": [({}, [(4,)])],
+    "_np_roll": [({"shift": "(1,)"}, [MATRIX])],
+    "_npi_broadcast_to": [({"shape": "(3, 8)"}, [(1, 8)])],
+    "_npi_einsum": [({"num_args": "2", "subscripts": "ij,jk"}, [MATRIX, MATRIX])],
+    "_npi_hsplit": [({"indices": "(0, 3)", "axis": "1"}, [MATRIX])],
+    "_npi_pad": [({"pad_width": "((1, 1), (1, 1))"}, [MATRIX])],
+    "_npi_rot90": [({"axes": "(0, 1)"}, [MATRIX])],
+    "_split_v2": [({"indices": "(0, 3)", "axis": "1"}, [MATRIX])],
+    "broadcast_to": [({"shape": "(3, 8)"}, [(1, 8)])],
+    "cast_storage": [({"stype": "default"}, [MATRIX])],
+    "scatter_nd": [({"shape": "(8, 8)"}, [(1, 8), (1, 1)])],
+    "sort": [({"axis": "1"}, [MATRIX])],
+    "topk": [({"ret_typ": kind, "k": "2"}, [MATRIX]) for kind in ("value", "both")],
+}
+
+
+LABEL_SLOTS = {
+    "Embedding": 0,
+    **dict.fromkeys(["CTCLoss", "SequenceMask", "softmax_cross_entropy"], 1),
+    **{f"{kind}RegressionOutput": 1 for kind in ("Linear", "Logistic", "MAE")},
+}
+"""Inputs whose gradient MXNet refuses, or leaves unwritten."""
+
+
+def small_variants(op):
+    """The same and some more, at sizes that are quick to run."""
+
+    def small(text):
+        return re.sub(r"\d+", lambda found: str(_SMALL.get(int(found[0]), found[0])), text)
+
+    return [
+        (
+            {name: small(value) for name, value in attrs.items()},
+            [shape and tuple(_SMALL.get(n, n) for n in shape) for shape in shapes],
+        )
+        for attrs, shapes in _SMALL_ONLY.get(op, []) + variants(op)
+        if (op, attrs) != ("_npi_diff", {"n": "0"})  # it writes nothing
+    ]
+
+
+def every_operator():
+    size, names = mx.base.mx_uint(), ctypes.POINTER(ctypes.c_char_p)()
+    mx.base._LIB.NNListUniqueOps(ctypes.byref(size), ctypes.byref(names))
+    handles = ctypes.cast(names, ctypes.POINTER(ctypes.c_void_p))
+    found = []
+    for index in range(size.value):
+        name, unused = ctypes.c_char_p(), [ctypes.c_void_p() for _ in range(7)]
+        handle = ctypes.c_void_p(handles[index])
+        mx.base._LIB.NNGetOpInfo(handle, ctypes.byref(name), *map(ctypes.byref, unused[:6]))
+        found.append(name.value.decode())
+    return sorted(name for name in found if "backward" not in name.lower())
+
+
+def check_each(check, operators):
+    """The results by operator, from child processes, and the operators that crash the engine."""
+    remaining, results, crashed = list(operators), {}, set()
+    while remaining:
+        job, first = partial(map, check, list(remaining)), remaining[0]
+        try:
+            for result in worker.stream(
+                job, environment=ENGINE_SETTINGS | LOG_SETTINGS, timeout=900
+            ):
+                results[remaining.pop(0)] = result
+        except worker.WorkerCrashError:
+            if remaining[0] == first:  # else an earlier one may have done the damage
+                crashed.add(remaining.pop(0))
+    return results, crashed
 
 
 def _is_list(kind):

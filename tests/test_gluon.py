@@ -1,5 +1,7 @@
 """A planned block against the original, in the loops that people write."""
 
+import random
+
 import mxnet as mx
 import numpy as np
 import pytest
@@ -187,6 +189,126 @@ def test_dropout_follows_the_seed():
             return (mv.apply(net, mv.Plan())(mx.nd.ones((4, 2))).asnumpy() == 0).tolist()
 
     assert mask(1) == mask(1) != mask(2)
+
+
+class Scripted(gluon.HybridBlock):
+    """Never hybridized, so `middle(block, F, x)` runs at every step."""
+
+    def __init__(self, middle, inner=None):
+        super().__init__()
+        self.middle, self.inner, self.scale, self.calls = middle, inner, 1.0, []
+        self.dice = np.random.default_rng(0)
+        self.first, self.last = nn.Conv2D(4, 1), nn.Conv2D(4, 1)
+
+    def hybrid_forward(self, F, x):  # noqa: N803
+        return F.tanh(self.last(self.middle(self, F, F.tanh(self.first(x)))))
+
+
+def scaled():
+    return Scripted(lambda block, _, x: x * block.scale)
+
+
+def hybridized(block):
+    block.hybridize()
+    return block
+
+
+def counting(block, _, x):
+    block.calls.append(None)
+    return x / len(block.calls)
+
+
+def pausing(block, _, x):
+    with autograd.pause():
+        target = x.exp()
+    return x * target
+
+
+def stashing(block, _, x):
+    block.features = x
+    return x
+
+
+def hooked():
+    block = scaled()
+    block.first.register_forward_hook(
+        lambda _, __, out: block.calls.append(float(out.max().asscalar()))
+    )
+    return block
+
+
+def inner(block, _, x):
+    return block.inner(block.inner(x)) * block.scale
+
+
+def two_steps_at_once(build, is_planned):
+    """The gradients and the log of five steps, with attributes changed between calls."""
+    random.seed(0), np.random.seed(0), mx.random.seed(0)
+    (block := build()).initialize(mx.init.Xavier())
+    model, seen = block, []
+    if is_planned:
+        hooks, block.first._forward_hooks = block.first._forward_hooks, {}
+        graph = mv.trace(block, {"data": SHAPE})
+        block.first._forward_hooks = hooks
+        model = mv.apply(block, graph.plan_for(graph.select("*")))
+    for step in range(5):
+        with autograd.record():
+            loss = 0
+            for call in range(2):
+                loss = loss + model(images(step + call, mx.cpu())).square().sum()
+                for each in filter(None, (block, block.inner)):
+                    each.scale = getattr(each, "scale", 1) * 0.9
+        loss.backward()
+        seen += [each.grad().asnumpy().ravel() for each in block.collect_params().values()]
+    return np.concatenate([*seen, [len(block.calls), random.random()]])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        scaled,
+        lambda: hybridized(scaled()),
+        lambda: Scripted(inner, hybridized(scaled())),
+        lambda: Scripted(counting),
+        lambda: Scripted(lambda block, _, x: x * random.choice([0.5, 1]) + np.random.rand()),
+        lambda: Scripted(lambda block, _, x: x * block.dice.random()),
+        lambda: Scripted(lambda block, _, x: x.sin() if autograd.is_training() else x),
+        lambda: hybridized(Scripted(pausing)),
+    ],
+    ids=["attribute", "hybridized", "inner", "count", "random", "generator", "mode", "paused"],
+)
+def test_a_planned_block_follows_its_python_as_gluon_does(build):
+    np.testing.assert_allclose(*(two_steps_at_once(build, p) for p in (True, False)), 1e-3, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: Scripted(pausing), r"exp\d+' runs under autograd.pause"),
+        (lambda: Scripted(inner, nn.PReLU()), r"PReLU slope in 'prelu\d+_fwd'"),
+        (lambda: Scripted(stashing), "leaves a result in `features`"),
+        (hooked, r"conv\d+' has a forward hook"),
+        (
+            lambda: Scripted(lambda block, _, x: x.exp() if random.random() < 0.5 else x),
+            "0 exp where this one has 1",
+        ),
+    ],
+    ids=["pause", "prelu", "stash", "hook", "depth"],
+)
+def test_a_block_that_cannot_be_followed_trains_the_same_and_says_why_once(build, cause):
+    with pytest.warns(mv.DepartureWarning, match=cause) as caught:
+        planned = two_steps_at_once(build, True)
+    assert [each.filename for each in caught] == [__file__]
+    np.testing.assert_allclose(planned, two_steps_at_once(build, False), 1e-3, 1e-4)
+
+
+def test_a_block_that_tells_arrays_from_symbols_is_warned_of():
+    class Telling(gluon.HybridBlock):
+        def hybrid_forward(self, _, x):
+            return x.exp() if isinstance(x, mx.nd.NDArray) else x.sin()
+
+    with pytest.warns(mv.TrainingWarning, match="telling.* arrays and symbols"), autograd.record():
+        mv.apply(Telling(), mv.Plan())(mx.nd.ones(SHAPE))
 
 
 def test_a_plan_for_another_block_is_refused_at_once(plan):

@@ -1,18 +1,12 @@
 """The table of in-place reuse against the engine, for every operator that can be built."""
 
-import ctypes
-from functools import partial
-
 import mxnet as mx
 from engine import MIB, pool_mib
-from recipes import NOT_BUILT, SPECIAL, variants
+from recipes import NOT_BUILT, SPECIAL, check_each, every_operator, variants
 
 import memviz as mv
-from memviz.frameworks import worker
 from memviz.frameworks.mxnet import reuse
 from memviz.frameworks.mxnet.document import Document, Node
-from memviz.frameworks.mxnet.library import ENGINE_SETTINGS
-from memviz.frameworks.mxnet.listing import LOG_SETTINGS
 from memviz.frameworks.mxnet.source import Source
 from memviz.frameworks.mxnet.tracing import _trace
 
@@ -78,37 +72,14 @@ def check(op):
                         faults.append(
                             f"{op} {attrs} {training=} {crowded=} {plan}: {ours} != {expected}"
                         )
-    return op, kinds, faults
-
-
-def every_operator():
-    size, names = mx.base.mx_uint(), ctypes.POINTER(ctypes.c_char_p)()
-    mx.base._LIB.NNListUniqueOps(ctypes.byref(size), ctypes.byref(names))
-    handles = ctypes.cast(names, ctypes.POINTER(ctypes.c_void_p))
-    found = []
-    for index in range(size.value):
-        name, unused = ctypes.c_char_p(), [ctypes.c_void_p() for _ in range(7)]
-        handle = ctypes.c_void_p(handles[index])
-        mx.base._LIB.NNGetOpInfo(handle, ctypes.byref(name), *map(ctypes.byref, unused[:6]))
-        found.append(name.value.decode())
-    return sorted(name for name in found if "backward" not in name.lower())
+    return kinds, faults
 
 
 def test_every_operator_reuses_memory_as_the_engine_does():
-    remaining, met, faults = every_operator(), set(), []
-    while remaining:  # some operators crash the engine when they are built wrongly
-        job, first = partial(map, check, list(remaining)), remaining[0]
-        try:
-            for op, kinds, found in worker.stream(
-                job, environment=ENGINE_SETTINGS | LOG_SETTINGS, timeout=900
-            ):
-                remaining.remove(op)
-                met |= kinds
-                faults += found
-        except worker.WorkerCrashError:
-            if remaining[0] == first:  # else an earlier one may have done the damage
-                remaining.pop(0)
-    assert faults == []
+    results, crashed = check_each(check, every_operator())
+    assert [fault for _, faults in results.values() for fault in faults] == []
+    assert all("quantize" in op for op in crashed), crashed  # on the inputs that they get here
+    met = set().union(*(kinds for kinds, _ in results.values()))
     listed = {
         *reuse._PAIRS,
         *reuse._VIEWS,

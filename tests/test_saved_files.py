@@ -1,6 +1,7 @@
 """Graphs, plans and measurements on disk."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,18 +22,26 @@ def leaves(document, path=()):
     return {at: leaf for key, part in parts for at, leaf in leaves(part, (*path, key)).items()}
 
 
-def test_version_1_samples_open_whole(tmp_path):
-    graph, plan = mv.Graph.load(SAMPLES / "graph-1.json"), mv.Plan.load(SAMPLES / "plan-1.json")
-    result = mv.Measurement.load(SAMPLES / "measurement-1.json")
+@pytest.mark.parametrize("version", [1, 2])
+def test_samples_of_each_version_open_whole(tmp_path, version):
+    kinds = {"graph": mv.Graph, "plan": mv.Plan, "measurement": mv.Measurement}
+    paths = {kind: SAMPLES / f"{kind}-{version}.json" for kind in kinds}
+    graph, plan, result = (kinds[kind].load(path) for kind, path in paths.items())
     assert mv.simulate(graph, plan).peak_bytes == result.predicted_bytes == result.measured_bytes
-    for kind, loaded in (("graph", graph), ("plan", plan), ("measurement", result)):
+    assert result.status == "ok"
+    for (kind, path), loaded in zip(paths.items(), (graph, plan, result), strict=True):
         loaded.save(tmp_path / "again.json")
         assert type(loaded).load(tmp_path / "again.json") == loaded
-        again, sample = (
-            json.loads(path.read_text())
-            for path in (tmp_path / "again.json", SAMPLES / f"{kind}-1.json")
-        )
-        assert leaves(sample).items() <= leaves(again).items()
+        again, sample = (json.loads(each.read_text()) for each in (tmp_path / "again.json", path))
+        assert sample["version"] == version
+        assert leaves(sample[kind]).items() <= leaves(again[kind]).items()
+
+
+@pytest.mark.parametrize(("error", "status"), [(0.3, "differs"), (None, "not finite")])
+def test_a_bad_measurement_of_version_1_gets_its_headline(error, status):
+    result = replace(mv.Measurement.load(SAMPLES / "measurement-1.json"), gradient_error=error)
+    assert result.status == status
+    assert repr(result).startswith("The plan changes training")
 
 
 def test_a_plan_survives_rebuilding_and_resizing_its_model(tmp_path):
@@ -55,7 +64,7 @@ def test_a_plan_for_another_model_says_what_differs(small, resnet50):
 
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
-    (tmp_path / "plan.json").write_text('{"format": "memviz-plan", "version": 2}')
+    (tmp_path / "plan.json").write_text('{"format": "memviz-plan", "version": 3}')
     with pytest.raises(mv.FileError, match="upgrade"):
         mv.Plan.load(tmp_path / "plan.json")
 
@@ -92,7 +101,7 @@ DAMAGE = st.one_of(
     st.sampled_from(["set", "set", "set", "delete", "cut"]),
 )
 def test_damage_gives_a_clean_error_or_a_usable_result(tmp_path_factory, kind, dice, value, how):
-    content = json.loads((SAMPLES / f"{kind}-1.json").read_text())
+    content = json.loads((SAMPLES / f"{kind}-2.json").read_text())
     holder, key = dice.choice(list(places(content)))
     holder[key] = value
     if how == "delete":
@@ -105,7 +114,7 @@ def test_damage_gives_a_clean_error_or_a_usable_result(tmp_path_factory, kind, d
             result = mv.Measurement.load(path)
             assert result.model in repr(result) + repr(result.reconcile())
             return
-        graph = mv.Graph.load(path if kind == "graph" else SAMPLES / "graph-1.json")
+        graph = mv.Graph.load(path if kind == "graph" else SAMPLES / "graph-2.json")
         profile = mv.simulate(
             graph, path if kind == "plan" else mv.search_plan(graph, effort="quick")
         )

@@ -1,7 +1,11 @@
 """Errors that a user can act on. Each message names the cause and the way out."""
 
+import inspect
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+_NOT_THE_USERS = ("memviz.", "mxnet.", "torch.", "contextlib")
 
 
 class MemvizError(Exception):
@@ -49,7 +53,19 @@ class MismatchWarning(UserWarning):
 
 
 class DepartureWarning(UserWarning):
-    """A model runs other operators than its plan was made for. Only the saving is in doubt."""
+    """A model does not follow its plan in full. It trains the same: only the saving is in doubt."""
+
+
+class TrainingWarning(UserWarning):
+    """A model may train otherwise than it would without a plan. The layer and cause are named."""
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """At the first line on the stack that is neither a framework's nor ours."""
+    frame, depth = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
+        frame, depth = frame.f_back, depth + 1
+    warnings.warn(message, category, stacklevel=depth)
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

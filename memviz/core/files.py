@@ -20,7 +20,8 @@ FilePath = str | os.PathLike[str]
 T = TypeVar("T")
 
 MOST_FILE_BYTES = 256 * MIB
-FORMAT_VERSIONS = {"graph": 1, "plan": 1, "measurement": 1}
+FORMAT_VERSIONS = {"graph": 2, "plan": 2, "measurement": 2}
+"""Each adds optional fields to the one before, so earlier files open as they are."""
 
 _GZIP_START = b"\x1f\x8b"
 _OTHER_FORMATS = {
@@ -123,10 +124,10 @@ def open_record(document: Any, path: FilePath, kind: str, record_type: type[T]) 
     if found != kind:
         instead = f"a saved {found}" if found else "other JSON"
         raise FileError(f"{path} is not a saved {kind}: it is {instead}.")
-    if (version := document.get("version")) != FORMAT_VERSIONS[kind]:
+    if (version := document.get("version")) not in range(1, FORMAT_VERSIONS[kind] + 1):
         raise FileError(
-            f"{path} has {kind} format {version!r:.20}, and this memviz reads format "
-            f"{FORMAT_VERSIONS[kind]}. If a later memviz saved it, upgrade."
+            f"{path} has {kind} format {version!r:.20}, and this memviz reads formats "
+            f"1 to {FORMAT_VERSIONS[kind]}. If a later memviz saved it, upgrade."
         )
     try:
         return msgspec.convert(document.get(kind), record_type)

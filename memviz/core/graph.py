@@ -1,7 +1,6 @@
 """One training step: a topology with sizes."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
@@ -11,7 +10,15 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from memviz.core.errors import DepartureWarning, FileError, ShapeError, UsageError, require_choice
+from memviz.core.caveats import unaccompanied
+from memviz.core.errors import (
+    DepartureWarning,
+    FileError,
+    ShapeError,
+    UsageError,
+    require_choice,
+    warn,
+)
 from memviz.core.files import FilePath, open_record, read_json, save_record
 from memviz.core.patterns import Patterns, as_patterns, select
 from memviz.core.plan import Plan, as_plan, unsafe_to_recompute
@@ -249,32 +256,66 @@ class Graph:
         chosen[select(names, patterns, "layer or operator")] = True
         return chosen
 
+    @cached_property
+    def recomputable(self) -> Mask:
+        """Whether each forward operator may run again. One is kept if its copies cost as much."""
+        allowed = self.topology.recomputable.copy()
+        operators, tensors, signs = _copy_terms(self.topology)
+        saving = np.zeros(len(allowed), dtype=np.int64)
+        np.add.at(saving, operators, signs * self.nbytes[tensors])
+        allowed[operators] &= saving[operators] > 0
+        return allowed
+
+    def why_kept(self, position: int) -> str:
+        """For a forward operator that a plan names in vain, worded to follow "it"."""
+        operator = self.operators[position]
+        if operator.copies and self.topology.recomputable[position] > self.recomputable[position]:
+            return "would need a copy of what it reads from outside the step, which is no smaller"
+        return operator.pinned or operator.caveat
+
+    def safe_part(self, recomputed: Mask) -> Mask:
+        """These forward operators, bar any that must not run twice, or not without others."""
+        return self._accompanied(recomputed & self.recomputable)
+
+    def _accompanied(self, recomputed: Mask) -> Mask:
+        if companions := self.topology.companions:
+            recomputed[list(unaccompanied(np.flatnonzero(recomputed).tolist(), companions))] = False
+        return recomputed
+
     def plan_for(self, recomputed: Mask, strategy: str = "") -> Plan:
         """The plan that recomputes these forward operators, bar any that must not run twice."""
         topology, checkpoints = self.topology, None
-        recomputed = recomputed & topology.recomputable
+        recomputed = self.safe_part(recomputed)
         if self.what_if:
             checkpoints = tuple(self.tensors[at].name for at in topology.checkpoints(recomputed))
-        keys = frozenset(topology.keys[at] for at in np.flatnonzero(recomputed).tolist())
-        return Plan(keys, topology.fingerprint, strategy, checkpoints)
+        is_replayed = topology.recomputation == "replay" and not self.what_if
+        keys, idle = (
+            frozenset(topology.keys[at] for at in positions)
+            for positions in (
+                np.flatnonzero(recomputed).tolist(),
+                topology.idle(recomputed) if is_replayed else (),
+            )
+        )
+        return Plan(keys, topology.fingerprint, strategy, checkpoints, idle=idle)
 
     def mask(self, plan: Plan | FilePath) -> Mask:
-        """For each forward operator, whether the plan recomputes it."""
+        """For each forward operator, whether the plan recomputes it. One with a caveat is kept."""
         plan, topology = as_plan(plan), self.topology
         mask = np.fromiter(map(plan.recomputed.__contains__, topology.keys), np.bool_)
-        if plan.departs_from(topology.fingerprint):
-            warnings.warn(
-                f"The plan was made for a run of {self.name} with other operators (another device, "
-                "autocast or mode). Those that it does not name are kept.",
+        if departure := plan.departure_from(topology.fingerprint, topology.key_set):
+            warn(
+                f"The plan was made for another run of {self.name} (another device, autocast or "
+                f"mode): this one {departure}. Operators that the plan does not name are kept.",
                 DepartureWarning,
-                stacklevel=2,
             )
-            return mask & topology.recomputable
+            return self.safe_part(mask)
         plan.check(topology.fingerprint, topology.key_set)
-        for position in np.flatnonzero(mask & ~topology.recomputable):
-            if (operator := self.operators[position]).key not in self.own_plan:
+        for position in np.flatnonzero(mask & ~self.recomputable):
+            if not (operator := self.operators[position]).pinned:
+                mask[position] = False
+            elif operator.key not in self.own_plan:
                 raise unsafe_to_recompute(operator.name, operator.pinned)
-        return mask
+        return self._accompanied(mask)
 
     def save(self, path: FilePath) -> None:
         """Write the graph as JSON, gzipped if the name ends in `.gz`."""
@@ -348,3 +389,15 @@ def remembered(function: Callable[[Owner], T]) -> Callable[[Owner], T]:
 @remembered
 def _flop_terms(topology: Topology) -> NDArray[np.float64]:
     return np.array([operator.flops for operator in topology.forward], dtype=np.float64).T
+
+
+@remembered
+def _copy_terms(topology: Topology) -> Integers:
+    """Rows of operator, tensor and sign: outputs count for recomputing, and copies against."""
+    terms = [
+        (position, tensor, -1 if tensor in operator.copies else 1)
+        for position, operator in enumerate(topology.forward)
+        if operator.copies
+        for tensor in operator.outputs + operator.copies
+    ]
+    return np.array(terms, dtype=np.int64).reshape(-1, 3).T

@@ -3,8 +3,10 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import zip_longest
 
 from msgspec import Struct
 
@@ -37,6 +39,12 @@ class Fingerprint(Struct, frozen=True, omit_defaults=True):
     wiring: str
     execution: str = ""
     """Where one model can run as other operators (autocast, another device): which ones ran."""
+    operators: tuple[str, ...] = ()
+    """The keys of those that gradients pass through, as far as the loss."""
+    optional: tuple[str, ...] = ()
+    """The keys of those that a run may lack, such as the loss's."""
+    method: str = ""
+    """The model's method that was traced, if the model was not simply called."""
 
     @classmethod
     def of(cls, operators: Sequence[tuple[str, Sequence[int]]]) -> "Fingerprint":
@@ -68,6 +76,12 @@ class Plan:
     """What chose the plan, for legends and tables."""
     checkpoints: tuple[str, ...] | None = field(default=None, compare=False)
     """Of a what-if plan alone: the tensors to keep and recompute from, by the framework's names."""
+    segments: tuple[tuple[str, ...], ...] = field(default=(), compare=False)
+    """Of a plan of whole modules alone: the paths of the modules within each checkpoint."""
+    idle: frozenset[str] = field(default=frozenset(), compare=False)
+    """Of `recomputed`, those that nothing will ask for again, so that a replay need not prepare."""
+    shortfall: str = field(default="", compare=False)
+    """What `apply` must say, where it cannot reach the peak of those checkpoints."""
 
     def __repr__(self) -> str:
         chosen_by = f" ({self.strategy})" if self.strategy else ""
@@ -77,18 +91,32 @@ class Plan:
         kept = listing(self.checkpoints, most=3) or "the inputs"
         return f"<Plan{chosen_by}, what-if: {summary} from {kept}>"
 
-    def departs_from(self, fingerprint: Fingerprint) -> bool:
-        """Whether it was made for this model, but for a run of it with other operators."""
-        if (own := self.fingerprint) is None or not fingerprint.execution:
-            return False
-        return own.wiring == fingerprint.wiring and own.execution != fingerprint.execution
+    @cached_property
+    def replayed(self) -> frozenset[str]:
+        return self.recomputed - self.idle
+
+    def as_applied(self) -> "Plan":
+        """As `apply` follows it: operator by operator, without checkpoints."""
+        return replace(self, segments=(), shortfall="")
+
+    def departure_from(self, fingerprint: Fingerprint, keys: Set[str]) -> str:
+        """If it was made for another run of this model, how this run differs."""
+        own = self.fingerprint
+        if own is None or not fingerprint.execution or own.wiring != fingerprint.wiring:
+            return ""
+        missing = never_run(self.recomputed.difference(keys, own.optional))
+        if own.execution == fingerprint.execution:
+            return missing
+        if own.operators and fingerprint.operators:
+            return first_difference(own.operators, fingerprint.operators) or missing
+        return missing or "runs other operators"
 
     def check(self, fingerprint: Fingerprint, keys: Iterable[str]) -> None:
         """Raise a `PlanError` that says what differs, unless the plan was made for this model."""
-        if self.fingerprint not in (None, fingerprint):
-            assert self.fingerprint is not None
+        optional = self.fingerprint.optional if self.fingerprint else ()
+        if self.fingerprint and self.fingerprint.wiring != fingerprint.wiring:
             difference = self.fingerprint.differences(fingerprint)
-        elif missing := self.recomputed.difference(keys):
+        elif missing := self.recomputed.difference(keys, optional):
             difference = f"this one has no operator {listing(sorted(missing), most=3)}"
         else:
             return
@@ -109,6 +137,28 @@ def as_plan(plan: Plan | FilePath) -> Plan:
     if isinstance(plan, str) or hasattr(plan, "__fspath__"):
         return Plan.load(plan)
     raise PlanError(f"Expected a Plan or the path of a saved one, not a {type(plan).__name__}.")
+
+
+def first_difference(planned: Sequence[str], found: Sequence[str]) -> str:
+    """Where a run leaves the operators that its plan was made for, worded to follow "it"."""
+    for expected, key in zip_longest(planned, found):
+        if key != expected:
+            if key is None:
+                return f"ends before {shown(expected)}"
+            return (
+                f"runs {shown(key)} where the plan has {shown(expected) if expected else 'ended'}"
+            )
+    return ""
+
+
+def never_run(keys: Iterable[str]) -> str:
+    """Of planned operators that a run lacks, worded to follow "it"."""
+    names = sorted(map(shown, keys))
+    return f"never runs the planned {listing(names, most=5)}" if names else ""
+
+
+def shown(key: str) -> str:
+    return key.removeprefix(":")  # the model's own operators have no scope
 
 
 def for_another_model(difference: str) -> PlanError:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from memviz.core.plan import Fingerprint
+from memviz.core.units import MOST_BYTES
 
 NOBODY = -1
 MOST_OPERATORS = 1_000_000
@@ -76,10 +77,16 @@ class Operator(Struct, frozen=True, omit_defaults=True, gc=False):
     """Tensors that it does not read, but that the program lets go of only after it has run."""
     scratch: tuple[int, ...] = ()
     """Tensors that its kernel takes and gives back while it runs."""
+    caveat: str = ""
+    """Why it is kept, whatever a plan says, unless it has company. Worded to follow "it"."""
+    companions: tuple[tuple[int, ...], ...] = ()
+    """Groups of forward operators. One that is recomputed whole lifts the caveat."""
+    copies: tuple[int, ...] = ()
+    """Private copies of what it reads from outside the step, made only for a second run."""
 
     @property
     def writes(self) -> tuple[int, ...]:
-        return self.outputs + self.scratch
+        return self.outputs + self.scratch + self.copies
 
     @property
     def reads(self) -> tuple[int, ...]:
@@ -87,6 +94,28 @@ class Operator(Struct, frozen=True, omit_defaults=True, gc=False):
         if not self.unread:
             return self.inputs
         return tuple(tensor for at, tensor in enumerate(self.inputs) if at not in self.unread)
+
+
+class ModuleCall(Struct, frozen=True, omit_defaults=True, gc=False):
+    """One call of a submodule, with what a checkpoint around it would have to know."""
+
+    path: str
+    start: int
+    stop: int
+    """It runs the forward operators [start, stop)."""
+    inputs: tuple[int, ...] = ()
+    copied_inputs: tuple[int, ...] = ()
+    """Those that a checkpoint copies, because some come from outside the step."""
+    state_bytes: int = 0
+    """Of its buffers and the like, which a checkpoint copies too."""
+    in_sequence: bool = False
+    """Its caller only hands its output on to the next module."""
+    hazard: str = ""
+    """Why its code must not run twice, worded to follow "it"."""
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,6 +134,8 @@ class Topology:
     recomputation: Recomputation = "mirror"
     trained: tuple[int, ...] = ()
     """The weights that get a gradient. It may be left empty where all gradients are resident."""
+    calls: tuple[ModuleCall, ...] = ()
+    """In the order in which they begin."""
 
     def __hash__(self) -> int:
         return hash(self.fingerprint.wiring)
@@ -154,9 +185,35 @@ class Topology:
         writers, tensors, readers = self.links.T
         return np.asarray(np.unique(tensors[~recomputed[writers] & recomputed[readers]]))
 
+    def idle(self, recomputed: Mask) -> list[int]:
+        """The recomputed operators that no backward one needs under replay, even through others."""
+        runs, idle = recomputed.tolist(), []
+        for position, readers in self._readers_of_unsaved:
+            if runs[position] and not any(runs[reader] for reader in readers):
+                runs[position] = False
+                idle.append(position)
+        return idle
+
+    @cached_property
+    def _readers_of_unsaved(self) -> list[tuple[int, list[int]]]:
+        """For each forward operator whose outputs the backward pass leaves alone, last first."""
+        backward = self.operators[self.forward_count :]
+        saved = {self.producers[t] for each in backward for t in each.reads + each.holds}
+        readers: dict[int, list[int]] = {at: [] for at in range(self.forward_count)}
+        for writer, _, reader in self.links.tolist():
+            readers[writer].append(reader)
+        return [(at, each) for at, each in reversed(readers.items()) if at not in saved]
+
     @cached_property
     def recomputable(self) -> Mask:
-        return np.array([not operator.pinned for operator in self.forward], dtype=np.bool_)
+        """Whether each forward operator may run again under some plan, at some size."""
+        never = (each.pinned or (each.caveat and not each.companions) for each in self.forward)
+        return np.array([not reason for reason in never], dtype=np.bool_)
+
+    @cached_property
+    def companions(self) -> dict[int, tuple[tuple[int, ...], ...]]:
+        """For each forward operator that has any."""
+        return {at: each.companions for at, each in enumerate(self.forward) if each.companions}
 
     @cached_property
     def keys(self) -> list[str]:
@@ -189,6 +246,13 @@ class Topology:
             return "a tensor has no operator that writes it"
         if not self.results or not written.issuperset(self.results + self.trained):
             return "its results are missing"
+        for call in self.calls:
+            is_inside = 0 <= call.start <= call.stop <= self.forward_count
+            has_size = 0 <= call.state_bytes <= MOST_BYTES
+            if not (
+                is_inside and has_size and written.issuperset(call.inputs + call.copied_inputs)
+            ):
+                return f"the call of {call.path!r} makes no sense"
         return None
 
     def _operator_fault(self, position: int, written: set[int]) -> str | None:
@@ -203,6 +267,8 @@ class Topology:
             written.add(tensor)
         if not all(0 <= earlier < position for earlier in operator.after):
             return "waits for an operator that does not come before it"
+        if not all(0 <= at < self.forward_count for group in operator.companions for at in group):
+            return "has a companion that is no forward operator"
         owners = self.forward_count if position >= self.forward_count else 0
         if not NOBODY <= operator.gradient_of < owners:
             return "is the gradient of no forward operator"

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from memviz.core.errors import ModelError
 from memviz.core.graph import Graph, Precision, TensorType
 from memviz.core.plan import Fingerprint
-from memviz.core.topology import Operator, Role, Tensor, Topology
+from memviz.core.topology import ModuleCall, Operator, Role, Tensor, Topology
 from memviz.core.units import ITEM_BYTES, Shape
 
 
@@ -36,6 +36,7 @@ class Sketch:
     trained: tuple[int, ...] = ()
     fingerprint: Fingerprint | None = None
     """By default, of the forward operators and how they feed each other."""
+    calls: tuple[ModuleCall, ...] = ()
 
     def outline(self) -> list[object]:
         """All that must be the same at every batch size."""
@@ -78,6 +79,7 @@ def graph_from(
         here.fingerprint or _fingerprint(here),
         "replay",
         here.trained,
+        here.calls,
     )
     if fault := topology.fault():
         raise ModelError(f"The step cannot be followed: {fault}.")

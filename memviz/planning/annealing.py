@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from memviz.core.compiled import compiled, inlined
 from memviz.core.topology import Integers, Mask
-from memviz.planning.moves import Neighbourhood, change
+from memviz.planning.moves import Neighbourhood, change, keep_unsafe
 from memviz.planning.randomness import Generator, below, exponential
 from memviz.simulation.allocator import UNLIMITED, Allocator, Pool, allocate
 from memviz.simulation.program import Program
@@ -77,7 +77,8 @@ def walk(
             change(around, current, rival, candidate, walker.dice, goal.local_share)
             if below(walker.dice, 4) == 0:
                 change(around, current, rival, candidate, walker.dice, goal.local_share)
-            changed, extra_cost = _difference(program, around, current, candidate)
+            keep_unsafe(around, candidate)
+            changed, extra_cost = _difference(program, current, candidate)
             if changed and goal.price * (cost + extra_cost) + least_memory <= allowed:
                 break
         scores = _score(program, rules, goal, walker, allowed, least_pressure)
@@ -94,12 +95,9 @@ def _copy(source: Mask, target: Mask) -> None:
 
 
 @inlined
-def _difference(
-    program: Program, around: Neighbourhood, current: Mask, candidate: Mask
-) -> tuple[bool, float]:
+def _difference(program: Program, current: Mask, candidate: Mask) -> tuple[bool, float]:
     changed, extra_cost = False, 0.0
     for operator in range(len(current)):
-        candidate[operator] &= around.allowed[operator]
         if candidate[operator] != current[operator]:
             changed = True
             extra_cost += program.costs[operator] * (1 if candidate[operator] else -1)

@@ -24,6 +24,13 @@ class Neighbourhood(NamedTuple):
     previous_alike: Integers
     by_bytes: Integers
     """Operators, each as often as its share of the bytes."""
+    accompanied: Integers
+    """The operators that have companions, last first."""
+    group_starts: Integers
+    """Where the groups of each of those begin."""
+    companion_starts: Indices
+    companions: Indices
+    """By group."""
 
     @classmethod
     def of(cls, graph: Graph, allowed: Mask) -> "Neighbourhood":
@@ -51,7 +58,41 @@ class Neighbourhood(NamedTuple):
         by_bytes = np.searchsorted(
             before, np.arange(4 * len(forward)) * (before[-1] // (4 * len(forward)))
         )
-        return cls(allowed, *flatten(adjacent), following, preceding, by_bytes)
+        groups = dict(reversed(graph.topology.companions.items()))
+        return cls(
+            allowed,
+            *flatten(adjacent),
+            following,
+            preceding,
+            by_bytes,
+            np.array(list(groups), dtype=np.int64),
+            np.cumsum([0, *map(len, groups.values())], dtype=np.int64),
+            *flatten([group for each in groups.values() for group in each]),
+        )
+
+
+@compiled
+def keep_unsafe(around: Neighbourhood, plan: Mask) -> None:
+    """Cut `plan` down to what is allowed and has company, as `Graph.safe_part` does."""
+    for operator in range(len(around.allowed)):
+        plan[operator] &= around.allowed[operator]
+    settled = False
+    while not settled:
+        settled = True
+        for rank, operator in enumerate(around.accompanied):
+            if plan[operator] and not _has_company(around, plan, rank):
+                plan[operator] = settled = False
+
+
+@inlined
+def _has_company(around: Neighbourhood, plan: Mask, rank: int) -> bool:
+    for group in range(around.group_starts[rank], around.group_starts[rank + 1]):
+        is_whole = True
+        for at in range(around.companion_starts[group], around.companion_starts[group + 1]):
+            is_whole &= plan[around.companions[at]]
+        if is_whole:
+            return True
+    return False
 
 
 @compiled

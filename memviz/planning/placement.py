@@ -47,12 +47,17 @@ def edit_plan(graph: Graph, plan: Plan, *, keep: Layers = (), drop: Layers = ())
     MXNet frees an output only if all that saves it is recomputed too, so dropping sees to that.
     """
     topology, recomputed, dropped = graph.topology, graph.mask(plan), _chosen(graph, drop)
-    for position in np.flatnonzero(dropped & ~topology.recomputable):
-        raise unsafe_to_recompute(graph.operators[position].name, graph.operators[position].pinned)
     if topology.recomputation == "mirror":
         writers = topology.producers
         recomputed |= [any(dropped[writers[t]] for t in saved) for saved in topology.saved_for]
-    return graph.plan_for((recomputed | dropped) & ~_chosen(graph, keep), "custom")
+    for position in np.flatnonzero(dropped & ~graph.safe_part(recomputed | dropped)).tolist():
+        for group in topology.companions.get(position, ())[:1]:
+            recomputed[list(group)] = True
+    wanted = ~_chosen(graph, keep)
+    recomputed = graph.safe_part((recomputed | dropped) & wanted)
+    for position in np.flatnonzero(dropped & wanted & ~recomputed).tolist():
+        raise unsafe_to_recompute(graph.operators[position].name, graph.why_kept(position))
+    return graph.plan_for(recomputed, "custom")
 
 
 def _chosen(graph: Graph, layers: Layers) -> Mask:
@@ -67,11 +72,12 @@ def _chosen(graph: Graph, layers: Layers) -> Mask:
 
 def stage_mask(graph: Graph, stage: Stage, segments: int) -> Mask:
     """Which of the stage's own operators are recomputed."""
-    span = slice(stage.operators.start, stage.operators.stop)
     if segments == KEEP_EVERYTHING:
         return np.zeros(len(stage.operators), dtype=np.bool_)
     cuts = [*even_cuts(graph, stage.operators, stage.cuts, segments), stage.operators[-1]]
-    return (graph.topology.recomputable & ~flow(graph).writers(cuts))[span]
+    recomputed = np.zeros(graph.topology.forward_count, dtype=np.bool_)
+    recomputed[stage.operators] = ~flow(graph).writers(cuts)[stage.operators]
+    return graph.safe_part(recomputed)[stage.operators]
 
 
 def stops(stage: Stage) -> list[int]:

@@ -84,7 +84,7 @@ class Search:
     ) -> None:
         require_choice("effort", effort, EFFORTS)
         self._graph, self._effort, self._seed = graph, EFFORTS[effort], seed
-        self._allowed = graph.topology.recomputable & ~graph.select(keep) & graph.training
+        self._allowed = graph.recomputable & ~graph.select(keep) & graph.training
         self._starts: dict[bytes, Mask] = {}
         self._add_starts(graph.mask(plan) for plan in (Plan(), graph.plan, *start))
         self._populations: list[Population] = []
@@ -153,7 +153,7 @@ class Search:
 
     def _add_starts(self, masks: Iterable[Mask]) -> None:
         for mask in masks:
-            start = mask & self._allowed
+            start = self._graph.safe_part(mask & self._allowed)
             self._starts[start.tobytes()] = start
 
     def _populate(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from memviz.core.compiled import compiled, inlined
 from memviz.core.topology import Integers
 from memviz.simulation.program import Indices, Program, Sizes
-from memviz.simulation.schedule import Schedule, decode, slot_of
+from memviz.simulation.schedule import Schedule, decode, is_made, slot_of
 
 NO_BLOCK = 0xFFFF_FFFF
 UNLIMITED = 1 << 62
@@ -88,7 +88,9 @@ def allocate(
             _try_in_place(schedule, rules, pool, source, target, sizes.reuse_is_view[reuse])
 
         for tensor in writes:
-            if pool.blocks[tensor + offset] == NO_BLOCK:
+            if pool.blocks[tensor + offset] == NO_BLOCK and is_made(
+                sizes, schedule, tensor, offset
+            ):
                 size_class, nbytes = sizes.classes[tensor], sizes.nbytes[tensor]
                 block = _take_free(sizes, pool, size_class) if rules.shares else np.uint32(NO_BLOCK)
                 if block == NO_BLOCK:
@@ -111,7 +113,7 @@ def allocate(
             if pool.pending[block] == 0:
                 live -= _release(pool, block)
         for tensor in writes[::-1]:
-            if schedule.readers[tensor + offset] == 0:
+            if schedule.readers[tensor + offset] == 0 and not sizes.is_copy[tensor]:
                 live -= _release(pool, pool.blocks[tensor + offset])
     return most_live if rules.returns else reserved, most_live, block_count
 

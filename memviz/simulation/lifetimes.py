@@ -9,7 +9,7 @@ from memviz.core.compiled import compiled
 from memviz.core.topology import NOBODY, Integers
 from memviz.simulation.allocator import Allocator, Pool
 from memviz.simulation.program import Program
-from memviz.simulation.schedule import Schedule, decode, slot_of
+from memviz.simulation.schedule import Schedule, decode, is_made, slot_of
 
 
 class Use(IntEnum):
@@ -100,6 +100,8 @@ def _follow(
 
         operator, offset, reads_twins = decode(wiring, schedule, schedule.nodes[step])
         for write in range(sizes.write_starts[operator], sizes.write_starts[operator + 1]):
+            if not is_made(sizes, schedule, sizes.writes[write], offset):
+                continue
             slot = sizes.writes[write] + offset
             slots.holders[slot], slots.starts[slot], slots.ends[slot] = slot, step, step + 1
 

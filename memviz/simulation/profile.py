@@ -18,6 +18,7 @@ from memviz.simulation.allocator import ALLOCATORS, UNLIMITED, Pool, allocate
 from memviz.simulation.lifetimes import Lifetimes, Use, find_lifetimes
 from memviz.simulation.program import program
 from memviz.simulation.schedule import Schedule, build_schedule
+from memviz.simulation.segments import Checkpoints
 
 WHAT_IF = "predicted (what-if)"
 """The label of figures under a plan that cannot be applied."""
@@ -49,11 +50,17 @@ class Profile:
 
     def __init__(self, graph: Graph, plan: Plan, allocator: str) -> None:
         require_choice("allocator", allocator, ALLOCATORS)
+        recomputed = graph.mask(plan)
+        checkpoints = Checkpoints(graph, plan.segments) if plan.segments else None
+        graph = checkpoints.graph if checkpoints else graph
         self.graph, self.plan, self.allocator = graph, plan, allocator
         self._rules, self._program = ALLOCATORS[allocator], program(graph)
         self._schedule, self._pool = Schedule.empty(self._program), Pool.empty(self._program)
-        self._schedule.recomputed[:-1] = graph.mask(plan)
-        self.steps = build_schedule(self._program.wiring, self._schedule)
+        if checkpoints:
+            self._schedule, self.steps = checkpoints.scheduled(self._schedule)
+        else:
+            self._schedule.recomputed[:-1] = recomputed
+            self.steps = build_schedule(self._program.wiring, self._schedule)
         self.peak_bytes, self.live_bytes, last_block = allocate(
             self._program, self._schedule, self.steps, self._rules, self._pool, UNLIMITED
         )

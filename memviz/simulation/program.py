@@ -39,9 +39,9 @@ class Wiring(NamedTuple):
     parents: Indices
     read_starts: Indices
     reads: Indices
-    """By node. What an operator merely holds counts as read; its twin holds nothing."""
+    """By node. What an operator merely holds counts as read; its twin reads its copies instead."""
     producers: Indices
-    """The forward operator that writes each tensor; `forward_count` for none."""
+    """The forward operator that writes each tensor; `forward_count` for none, and for a copy."""
     results: Indices
 
 
@@ -56,6 +56,8 @@ class Sizes(NamedTuple):
     reuse_targets: Indices
     reuse_is_view: Mask
     nbytes: Integers
+    is_copy: Mask
+    """Such a tensor is made only if something reads it."""
     classes: Indices
     class_elements: Integers
     smallest_match: Indices
@@ -86,7 +88,7 @@ def _wiring(topology: Topology) -> Wiring:
     replays = topology.recomputation == "replay"
     events = np.array(list(_replays(topology) if replays else _mirrors(topology, parents))).T
     reads = [each.reads + each.holds for each in topology.operators]
-    reads += [each.reads for each in topology.forward]
+    reads += [each.reads + each.copies for each in topology.forward]
 
     def forward_only(positions: Sequence[int]) -> Indices:
         array = np.array(positions)
@@ -101,9 +103,16 @@ def _wiring(topology: Topology) -> Wiring:
         forward_count if replays else len(topology.operators),
         *flatten(parents[:forward_count]),
         *flatten([[tensor for tensor in each if transient[tensor]] for each in reads]),
-        forward_only(topology.producers),
+        forward_only(np.where(_is_copy(topology), NOBODY, topology.producers).tolist()),
         np.array([tensor for tensor in topology.results if transient[tensor]], dtype=np.uint32),
     )
+
+
+@remembered
+def _is_copy(topology: Topology) -> Mask:
+    is_copy = np.zeros(len(topology.tensors), dtype=np.bool_)
+    is_copy[[tensor for operator in topology.forward for tensor in operator.copies]] = True
+    return is_copy
 
 
 def _parents(topology: Topology, position: int) -> list[int]:
@@ -185,6 +194,7 @@ def _sizes(graph: Graph) -> Sizes:
         targets.astype(np.uint32),
         is_view.astype(np.bool_) & (dtypes[sources] == dtypes[targets]),
         nbytes,
+        _is_copy(graph.topology),
         np.searchsorted(class_elements, elements).astype(np.uint32),
         class_elements,
         np.searchsorted(nominal, nominal // MATCH_RANGE).astype(np.uint32),

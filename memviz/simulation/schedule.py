@@ -11,7 +11,7 @@ import numpy as np
 
 from memviz.core.compiled import compiled, inlined
 from memviz.core.topology import NOBODY, Mask
-from memviz.simulation.program import Indices, Program, Wiring
+from memviz.simulation.program import Indices, Program, Sizes, Wiring
 
 
 class Schedule(NamedTuple):
@@ -72,6 +72,11 @@ def build_schedule(wiring: Wiring, schedule: Schedule) -> int:
 def slot_of(wiring: Wiring, schedule: Schedule, tensor: int, reads_twins: bool) -> np.uint32:
     from_twin = reads_twins & schedule.recomputed[wiring.producers[tensor]]
     return np.uint32(tensor + from_twin * wiring.tensor_count)
+
+
+@inlined
+def is_made(sizes: Sizes, schedule: Schedule, tensor: int, offset: np.uint32) -> bool:
+    return not sizes.is_copy[tensor] or bool(schedule.readers[tensor + offset] > 0)
 
 
 @inlined

@@ -6,8 +6,9 @@ from functools import cached_property
 from memviz.core.topology import NOBODY, Operator, Role, Tensor, Topology
 from memviz.frameworks.mxnet import reuse
 from memviz.frameworks.mxnet.document import Entry
+from memviz.frameworks.mxnet.hazards import Caveat, uses_cudnn_statistics, why_pinned
 from memviz.frameworks.mxnet.listing import Listed, Listing
-from memviz.frameworks.mxnet.marks import STAGE_MARK, why_pinned
+from memviz.frameworks.mxnet.marks import STAGE_MARK
 from memviz.frameworks.mxnet.network import is_alias, position_of
 from memviz.frameworks.mxnet.step import Step
 
@@ -107,7 +108,7 @@ class Assembly:
     def topology(self, types: list[int], flops: list[tuple[int, int]]) -> Topology:
         after = self._control_dependencies()
         keys = Counter(map(self._key, self.listed))
-        operators = []
+        caveats, operators = self._caveats(), []
         for at, node in enumerate(self.listed):
             assert node.kind is not None
             forward = at < self.forward_count
@@ -120,6 +121,7 @@ class Assembly:
                 pinned = "belongs to the loss" if own else "is a copy that the engine adds"
             else:
                 pinned = why_pinned(own) or ("has an equal elsewhere" if keys[key] > 1 else "")
+            caveat, companions = ("", ()) if pinned else caveats.get(at, ("", ()))
             operators.append(
                 Operator(
                     name=self._readable(node.name),
@@ -134,6 +136,8 @@ class Assembly:
                     unread=reuse.unread(node.kind),
                     folds=node.kind == "_grad_add",
                     pinned=pinned,
+                    caveat=caveat,
+                    companions=companions,
                     mark=own.attrs.get(STAGE_MARK, "") if own else "",
                 )
             )
@@ -144,6 +148,28 @@ class Assembly:
             (*self.outputs, *self.parameter_gradients),
             self.step.outline.fingerprint,
         )
+
+    def _caveats(self) -> dict[int, tuple[str, tuple[tuple[int, ...], ...]]]:
+        """By position, each with its companions."""
+        forward, outline = self.listed[: self.forward_count], self.step.outline
+        positions = {key: at for at, node in enumerate(forward) if (key := self._key(node))}
+        caveats = outline.caveats(float64=self.step.precision == "float64")
+        trained = set(self.owners)
+        for position, key in outline.keys.items():
+            if uses_cudnn_statistics(self.nodes[position]) and positions.get(key) not in trained:
+                caveats[key] = Caveat("has no backward pass, so its statistics could go astray")
+        return {
+            positions[key]: (
+                caveat.reason,
+                tuple(
+                    tuple(positions[each] for each in group)
+                    for group in caveat.companions
+                    if positions.keys() >= set(group)
+                ),
+            )
+            for key, caveat in caveats.items()
+            if key in positions and self.step.trained
+        }
 
     def _key(self, node: Listed) -> str | None:
         position = position_of(node.name)

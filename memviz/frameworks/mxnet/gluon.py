@@ -7,14 +7,16 @@ against the optimizer like any other operator, and gradients reach weights and i
 
 import itertools
 import json
-import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from memviz.core.errors import PlanError
+from memviz.core.errors import DepartureWarning, ModelError, PlanError, TrainingWarning, warn
 from memviz.core.plan import Plan
+from memviz.frameworks.mxnet import following
 from memviz.frameworks.mxnet.document import Document
 from memviz.frameworks.mxnet.executors import Executors, Lease
 from memviz.frameworks.mxnet.library import import_mxnet
@@ -38,12 +40,16 @@ _EXECUTORS: "weakref.WeakValueDictionary[str, Executors]" = weakref.WeakValueDic
 
 
 class _Known(NamedTuple):
-    """The block on one device, for one nesting of its inputs."""
+    """One graph of the block, on one device and for one nesting of its inputs."""
 
     key: str
     executors: Executors
     context: Any
     output_nesting: Any
+    outline: object
+    """What the graph computes. Operators' names are left out: Gluon numbers them afresh."""
+    cached_graph: Any
+    """Gluon's own at the time, which it drops when a hybridized block is cast or set anew."""
 
 
 class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
@@ -52,55 +58,101 @@ class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
     def __init__(self, block: Any, plan: Plan) -> None:
         super().__init__(prefix="")
         self.block, self.plan = block, plan
-        self._known: dict[Any, _Known] = {}
-        try:
-            self.document([0] * len(input_names(block)), cuda=False)
-        except PlanError:
-            if not takes_optional_inputs(block):  # else only the first call can tell
-                raise
-
-    def document(self, layout: Any, *, cuda: bool) -> tuple[Document, Any]:
-        """The planned graph for inputs nested like `layout`, and how its outputs are nested."""
-        names = map(input_name, itertools.count())
-
-        def named(part: Any) -> Any:
-            return (
-                [*map(named, part)] if isinstance(part, list) else None if part < 0 else next(names)
-            )
-
-        document, nesting = call_block(self.block, named(layout))
-        return Outline.of(document).marked(document, self.plan, cuda=cuda), nesting
+        self._latest: dict[object, _Known] = {}
+        self._known: list[_Known] = []
+        """The latest, and those whose backward pass is still to come."""
+        self._said: set[str] = set()
+        self._is_unfollowable = False
+        if not following.obstacle_before(block):
+            with following.undone(block), mx.autograd.record():
+                outline = Outline.of(call_block(block, input_names(block))[0])
+            if not takes_optional_inputs(block):  # else only a call can tell
+                plan.check(outline.fingerprint, outline.keys.values())
 
     def forward(self, *inputs: Any) -> Any:
         arrays, layout = mx.gluon.block._flatten(list(inputs), "input")
         arrays = [each for each in arrays if each is not None]
         if isinstance(arrays[0], mx.sym.Symbol):
-            warnings.warn(
-                "Inside a hybridized block the plan has no effect. Plan the outer block.",
-                stacklevel=3,
-            )
+            self._say("Inside a hybridized block the plan has no effect. Plan the outer block.")
             return self.block(*inputs)
-        if mx.autograd.is_recording() and mx.autograd.is_training():
-            return self._train(inputs, arrays, layout)
+        if mx.autograd.is_recording() and not mx.autograd.is_training():
+            self._say("With train_mode=False the plan has no effect.")
+        elif mx.autograd.is_recording() and (known := self._follow(inputs, arrays, layout)):
+            return self._train(known, arrays)
         outputs = self.block(*inputs)
-        for known in self._known.values():
+        for known in self._known:
             if known.executors.open_calls:  # their executors read the weights again
                 _restore_layouts(_held(self.block.collect_params(), known.executors, known.context))
         return outputs
 
-    def _train(self, inputs: tuple[Any, ...], arrays: list[Any], layout: Any) -> Any:
-        context, weights = arrays[0].context, self.block.collect_params()
-        if any(each._deferred_init for each in weights.values()):
-            with mx.autograd.pause():  # only a forward pass completes Gluon's deferred shapes
-                self.block(*inputs)
-        if (identity := (repr(layout), context)) not in self._known:
-            document, nesting = self.document(layout, cuda=context.device_type == "gpu")
-            executors = _EXECUTORS[key := str(next(_KEYS))] = Executors(
-                document, len(arrays), context
-            )
-            self._known[identity] = _Known(key, executors, context, nesting)
-        key, executors, _, nesting = self._known[identity]
+    def _say(self, message: str, category: type[Warning] = DepartureWarning) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warn(message, category)
 
+    def _follow(self, inputs: tuple[Any, ...], arrays: list[Any], layout: Any) -> _Known | None:
+        """The graph that the block would run now, unless it has to run as it is."""
+        block, context = self.block, arrays[0].context
+        if self._is_unfollowable:
+            return None
+        if obstacle := following.obstacle_before(block):
+            self._stand_aside(obstacle)
+            return None
+        if any(each._deferred_init for each in block.collect_params().values()):
+            with following.undone(block), mx.autograd.pause():  # completes the deferred shapes
+                block(*inputs)
+        known = self._latest.get(identity := (repr(layout), context))
+        if known and following.is_hybridized(block) and known.cached_graph is block._cached_graph:
+            return known
+
+        undo = following.undoing(block)
+        try:
+            with following.as_gluon_runs(block):
+                document, nesting = call_block(block, _named(layout, itertools.count()))
+            obstacle = following.obstacle_after(block, document)
+        except ModelError as error:
+            obstacle = str(error).rstrip(".")
+        if obstacle:
+            undo()
+            self._is_unfollowable = True
+            self._stand_aside(obstacle)
+            return None
+
+        document = following.unmarked(document)
+        nodes = [node if node.is_variable else replace(node, name="") for node in document.nodes]
+        outline = nodes, document.heads, nesting
+        if known is None or known.outline != outline:
+            executors = Executors(self._planned(document, arrays), len(arrays), context)
+            _EXECUTORS[key := str(next(_KEYS))] = executors
+            known = _Known(key, executors, context, nesting, outline, None)
+        self._latest[identity] = known = known._replace(cached_graph=block._cached_graph)
+        awaited = (each for each in self._known if each.executors.open_calls)
+        self._known = list({each.key: each for each in (*awaited, *self._latest.values())}.values())
+        return known
+
+    def _stand_aside(self, obstacle: str) -> None:
+        self._say(f"The plan has no effect, and the block trains as it is: {obstacle}.")
+
+    def _planned(self, document: Document, arrays: list[Any]) -> Document:
+        outline, plan = Outline.of(document), self.plan
+        if name := following.doubt(self.block):
+            self._say(
+                f"{name!r} may treat arrays and symbols differently. Under a plan it gets symbols, "
+                "as if it were hybridized.",
+                TrainingWarning,
+            )
+        try:
+            plan.check(outline.fingerprint, outline.keys.values())
+        except PlanError as error:
+            self._say(f"{error} For now, operators that the plan does not name are kept.")
+            plan = outline.adapted(plan)
+        cuda = arrays[0].context.device_type == "gpu"
+        float64 = any(each.dtype == np.float64 for each in self.block.collect_params().values())
+        return outline.marked(document, plan, cuda=cuda, float64=float64)
+
+    def _train(self, known: _Known, arrays: list[Any]) -> Any:
+        key, executors, context, nesting, *_ = known
+        weights = self.block.collect_params()
         fed = [_plainly_laid_out(arrays[index].as_nd_ndarray()) for index in executors.used_inputs]
         held = _held(weights, executors, context)
         _restore_layouts(held)
@@ -132,6 +184,13 @@ class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
 
     def _collect_params_with_prefix(self, prefix: str = "") -> Any:
         return self.block._collect_params_with_prefix(prefix)
+
+
+def _named(layout: Any, numbers: Iterator[int]) -> Any:
+    """A name for each input, nested as they are."""
+    if isinstance(layout, list):
+        return [_named(part, numbers) for part in layout]
+    return None if layout < 0 else input_name(next(numbers))
 
 
 def _held(weights: Any, executors: Executors, context: Any) -> list[Any]:

@@ -1,37 +1,18 @@
 """Plans as MXNet knows them: a `__force_mirroring__` attribute on each recomputed node."""
 
 import math
-import re
 from dataclasses import dataclass
+from functools import cached_property
 
+from memviz.core.caveats import unaccompanied
+from memviz.core.errors import DepartureWarning, TrainingWarning, listing, warn
 from memviz.core.plan import Fingerprint, Plan, operator_keys, unsafe_to_recompute
-from memviz.frameworks.conventions import DRAWS_RANDOM_NUMBERS
 from memviz.frameworks.mxnet.document import Document, Node
+from memviz.frameworks.mxnet.hazards import Caveat, Hazards, uses_cudnn_statistics, why_pinned
 
 RECOMPUTE = "__force_mirroring__"
 STAGE_MARK = "__mirror_stage__"
-_OWN_MOMENTUM = "__own_momentum__"
-
-_RANDOM = re.compile(
-    r"_random_(?!pdf)|_sample_|_shuffle|_image_random|_contrib_dgl_csr_neighbor|Dropout|_npi_("
-    r"bernoulli|choice|exponential|gamma|gumbel|logistic|multinomial|normal|pareto|powerd|rayleigh"
-    r"|uniform|weibull)"
-)
-_PINNED = {
-    "Custom": "runs Python code that may have effects",
-    "RNN": "holds state between forward and backward",
-    "_contrib_SyncBatchNorm": "waits for the other devices",
-}
-
-
-def why_pinned(node: Node) -> str:
-    if _RANDOM.match(node.op) or (node.op == "LeakyReLU" and node.attrs.get("act_type") == "rrelu"):
-        return DRAWS_RANDOM_NUMBERS
-    if node.subgraphs:
-        return "runs a subgraph that holds state"
-    if node.op.endswith("_update"):
-        return "changes its inputs"
-    return _PINNED.get(node.op, "")
+_OWN_MOMENTUM, _OWN_CUDNN_OFF = "__own_momentum__", "__own_cudnn_off__"
 
 
 @dataclass(frozen=True)
@@ -74,28 +55,94 @@ class Outline:
             if nodes[position].flag(RECOMPUTE) and nodes[position].op != "Dropout"
         )
 
-    def marked(self, document: Document, plan: Plan, *, cuda: bool) -> Document:
+    @cached_property
+    def _hazards(self) -> Hazards:
+        return Hazards(self.document, self.keys)
+
+    def caveats(self, *, float64: bool = False) -> dict[str, Caveat]:
+        """By key. `float64` says so where the document does not."""
+        return self._hazards.caveats(float64=float64)
+
+    def unsafe_marks(self) -> str:
+        """The first of the model's own marks that changes its training, and why."""
+        caveats, own_plan = self.caveats(), self.own_plan
+        lacking = _lacking(own_plan, caveats)
+        for position, key in self.keys.items():
+            node = self.document.nodes[position]
+            if key in own_plan and (why_pinned(node) or key in lacking):
+                return f"{node.name!r}, which {why_pinned(node) or caveats[key].reason}"
+        return ""
+
+    def marked(
+        self, document: Document, plan: Plan, *, cuda: bool, float64: bool = False
+    ) -> Document:
         """A document that begins with the model's nodes, carrying this plan and no other."""
         plan.check(self.fingerprint, self.keys.values())
-        own_plan, nodes = self.own_plan, []
-        for position, node in enumerate(document.nodes):
-            key = self.keys.get(position)
-            recomputed = key in plan.recomputed
-            if recomputed and key not in own_plan and (reason := why_pinned(node)):
-                raise unsafe_to_recompute(node.name, reason)
-            node = _with_momentum(node, updated_twice=recomputed and cuda)
-            nodes.append(node.with_attrs({RECOMPUTE: "True" if recomputed else None}))
+        own_plan = self.own_plan
+        recomputed = self._safe_part(plan, float64) if plan.recomputed else plan.recomputed
+        nodes = [_as_built(node).with_attrs({RECOMPUTE: None}) for node in document.nodes]
+        for position, key in self.keys.items():
+            if key in recomputed:
+                node = nodes[position]
+                if key not in own_plan and (reason := why_pinned(node)):
+                    raise unsafe_to_recompute(node.name, reason)
+                if cuda and uses_cudnn_statistics(node):
+                    node = self._for_cudnn(position, node, recomputed)
+                nodes[position] = node.with_attrs({RECOMPUTE: "True"})
         return document.with_nodes(nodes)
 
+    def adapted(self, plan: Plan) -> Plan:
+        """Of a plan for another graph of the same model, what this one can safely follow."""
+        nodes = self.document.nodes
+        keys = plan.recomputed & {key for at, key in self.keys.items() if not why_pinned(nodes[at])}
+        return Plan(keys - _lacking(keys, self.caveats()))
 
-def _with_momentum(node: Node, *, updated_twice: bool) -> Node:
-    """On a GPU, BatchNorm updates its statistics in the forward pass, and so again in its twin.
+    def _safe_part(self, plan: Plan, float64: bool) -> frozenset[str]:
+        caveats = self.caveats(float64=float64)
+        if lacking := _lacking(plan.recomputed, caveats):
+            kept = {self.document.nodes[at].name: k for at, k in self.keys.items() if k in lacking}
+            name, key = next(iter(kept.items()))
+            warn(
+                f"The plan cannot safely recompute {listing(kept, most=3)}: {name} "
+                f"{caveats[key].reason}. What is unsafe is kept, so training is the same. "
+                "`simulate` on a new trace of the model gives the peak with that.",
+                DepartureWarning,
+            )
+        return plan.recomputed - lacking
 
-    Two updates with the root of the momentum equal one with the momentum itself.
-    """
-    if node.op != "BatchNorm" or not (updated_twice or _OWN_MOMENTUM in node.attrs):
-        return node
-    own = node.attrs.get(_OWN_MOMENTUM) or node.attrs.get("momentum", "0.9")
-    if updated_twice:
-        return node.with_attrs({"momentum": repr(math.sqrt(float(own))), _OWN_MOMENTUM: own})
-    return node.with_attrs({"momentum": own, _OWN_MOMENTUM: None})
+    def _for_cudnn(self, position: int, node: Node, recomputed: frozenset[str]) -> Node:
+        """cuDNN's BatchNorm insists on a reader, and updates its statistics in every forward run.
+
+        Two updates with the root of the momentum equal one with the momentum itself. MXNet's own
+        kernel needs no reader, and updates them once, in backward.
+        """
+        if len(self.document.readers[node.inputs[3][0]]) > 1:
+            warn(
+                f"{node.name!r} shares its moving statistics with another layer. On a GPU a plan "
+                "changes the order of their updates, and so their values a little. Gradients stay "
+                'the same. To avoid it, plan with keep="BatchNorm".',
+                TrainingWarning,
+            )
+        if any(map(recomputed.issuperset, self._hazards.readers(position))):
+            own = node.attrs.get("momentum", "0.9")
+            return node.with_attrs({"momentum": repr(math.sqrt(float(own))), _OWN_MOMENTUM: own})
+        if self.document.nodes[node.inputs[0][0]].op == "FullyConnected":  # else N is thousands
+            warn(
+                f"On a GPU, this plan moves {node.name!r} from cuDNN to MXNet's own kernel, whose "
+                "moving variance over N values is smaller by a share of 1/N. Gradients stay the "
+                'same. To avoid it, plan with keep="BatchNorm".',
+                TrainingWarning,
+            )
+        return node.with_attrs({"cudnn_off": "True", _OWN_CUDNN_OFF: "False"})
+
+
+def _lacking(recomputed: frozenset[str], caveats: dict[str, Caveat]) -> set[str]:
+    return unaccompanied(recomputed, {key: each.companions for key, each in caveats.items()})
+
+
+def _as_built(node: Node) -> Node:
+    """Without what an earlier plan changed for cuDNN."""
+    for name, original in (("momentum", _OWN_MOMENTUM), ("cudnn_off", _OWN_CUDNN_OFF)):
+        if original in node.attrs:
+            node = node.with_attrs({name: node.attrs[original], original: None})
+    return node

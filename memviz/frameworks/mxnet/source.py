@@ -14,6 +14,7 @@ from memviz.core.plan import Plan
 from memviz.core.units import Shape, parse_shape
 from memviz.core.workload import Workload
 from memviz.frameworks.mxnet.document import Document
+from memviz.frameworks.mxnet.following import undone
 from memviz.frameworks.mxnet.library import complaint, import_mxnet, is_instance
 from memviz.frameworks.mxnet.marks import Outline
 
@@ -42,7 +43,7 @@ class Source:
         if is_instance(model, "gluon.Block"):
             given = {name or "data": value for name, value in given.items()}
             names = [name for name in given if name != LABEL or workload.loss is None]
-            document = _block_document(model, names)
+            document = _block_document(model, names, training=workload.training)
             weights = model.collect_params().items()
             constants = frozenset(name for name, each in weights if each.grad_req == "null")
         else:
@@ -108,14 +109,13 @@ def unplanned(block: Any) -> Any:
     return block.block if isinstance(getattr(block, "plan", None), Plan) else block
 
 
-def _block_document(block: Any, names: list[str]) -> Document:
-    original = unplanned(block)
-    document, _ = call_block(original, names or input_names(original))
-    return (
-        document
-        if block is original
-        else Outline.of(document).marked(document, block.plan, cuda=False)
-    )
+def _block_document(block: Any, names: list[str], *, training: bool) -> Document:
+    original, autograd = unplanned(block), import_mxnet().autograd
+    with undone(original), autograd.record() if training else autograd.pause():
+        document, _ = call_block(original, names or input_names(original))
+    if block is original:
+        return document
+    return Outline.of(document).marked(document, block.plan, cuda=False)
 
 
 def call_block(block: Any, names: list[Any]) -> tuple[Document, Any]:

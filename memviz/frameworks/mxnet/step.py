@@ -66,7 +66,8 @@ class Step:
         return cls(Outline.of(model), network, inputs, fed, trained, precision, dtypes)
 
     def under(self, plan: Plan, *, cuda: bool = False) -> "Step":
-        document = self.outline.marked(self.network.document, plan, cuda=cuda)
+        float64 = self.precision == "float64"
+        document = self.outline.marked(self.network.document, plan, cuda=cuda, float64=float64)
         return replace(self, network=Network(document))
 
     def variable_shapes(self, batch: int) -> dict[int, Shape]:

@@ -1,12 +1,11 @@
 """Tracing: a Graph from the engine's listings of a step at three batch sizes."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from memviz.core.errors import MismatchWarning, ModelError, ShapeError
+from memviz.core.errors import MismatchWarning, ModelError, ShapeError, TrainingWarning, warn
 from memviz.core.graph import Graph, Precision, TensorType
 from memviz.core.plan import Plan
 from memviz.core.units import ITEM_BYTES, MIB, Shape
@@ -37,6 +36,7 @@ class _Trace(NamedTuple):
     """At the batch at which it was bound."""
     batch: int
     engine_mib: list[tuple[Plan, int]]
+    unsafe_marks: str
 
 
 def trace_all(workloads: Sequence[Workload]) -> Iterator[Graph]:
@@ -45,14 +45,20 @@ def trace_all(workloads: Sequence[Workload]) -> Iterator[Graph]:
 
     job = partial(_trace_each, [Source.of(workload) for workload in workloads])
     settings, timeout = ENGINE_SETTINGS | LOG_SETTINGS, SECONDS_A_TRACE * len(workloads)
-    for graph, batch, engine_mib in worker.stream(job, environment=settings, timeout=timeout):
+    for traced in worker.stream(job, environment=settings, timeout=timeout):
+        graph, batch, engine_mib, unsafe_marks = traced
+        if unsafe_marks:
+            warn(
+                f"{graph.name} is marked to recompute {unsafe_marks}. As it is, it fails or trains "
+                "wrongly. `apply` with a plan from this graph replaces its marks.",
+                TrainingWarning,
+            )
         for plan, theirs in engine_mib:
             if (ours := simulate(graph, plan).engine_bytes // MIB) != theirs:
-                warnings.warn(
+                warn(
                     f"For {graph.name} at batch {graph.batch}, memviz counts {ours:,} MiB and "
                     f"MXNet {theirs:,} MiB, so figures for this model are approximate.",
                     MismatchWarning,
-                    stacklevel=2,
                 )
         yield graph.at(batch=batch)
 
@@ -88,10 +94,12 @@ def _trace(source: Source) -> _Trace:
         fixed_batch=fixed_batch,
         own_plan=step.outline.own_plan & set(topology.keys),
     )
-    engine_mib = [(Plan(), listing.pool_mib)]
+    engine_mib, unsafe_marks = [(Plan(), listing.pool_mib)], ""
     if graph.own_plan:
+        unsafe_marks = own.outline.unsafe_marks() if own.trained else ""
+    if graph.own_plan and graph.mask(graph.plan).sum() == len(graph.own_plan):
         engine_mib.append((graph.plan, engine_pool_mib(own, batch)))
-    return _Trace(graph, inputs.batch, engine_mib)
+    return _Trace(graph, inputs.batch, engine_mib, unsafe_marks)
 
 
 def _tensor_shapes(step: Step, listing: Listing, assembly: Assembly, batch: int) -> list[Shape]:

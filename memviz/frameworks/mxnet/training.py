@@ -170,11 +170,11 @@ def _train(source: Source, trial: Trial) -> Iterator[Observation | None]:
     allocated[POOL] = -meter.growth() - head_gradients
     allocated[WORKSPACE] = peak - allocated[POOL]
 
-    np.savez(trial.folder / "loss", *losses)
-    for name, arrays in {
-        "gradient": trainer.gradients.values(),
-        "weight": [trainer.arrays[position] for position in trainer.gradients],
-        "statistics": [trainer.arrays[position] for position in step.network.statistics],
-    }.items():
-        np.savez(trial.folder / name, *(array.asnumpy() for array in arrays))
+    trial.leave("loss", (("", each) for each in losses))
+    for kind, arrays, positions in (
+        ("gradient", trainer.gradients, list(trainer.gradients)),
+        ("weight", trainer.arrays, list(trainer.gradients)),
+        ("statistics", trainer.arrays, step.network.statistics),
+    ):
+        trial.leave(kind, ((step.network.nodes[at].name, arrays[at].asnumpy()) for at in positions))
     yield Observation(allocated, process_bytes, times[trial.warmup :], {"mxnet": mx.__version__})
