@@ -2,7 +2,6 @@ import copy
 import gc
 import json
 import pickle
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -155,7 +154,7 @@ def test_a_departure_warns_once_and_stays_right():
 
     case = residual()
     plan = everything(trace(case))
-    with pytest.warns(mv.DepartureWarning, match="other operators") as caught:
+    with pytest.warns(mv.DepartureWarning, match="where the plan has 1.body.3") as caught:
         assert_trains_alike(case, under(plan), evaluate)
     assert [warning.filename for warning in caught] == [str(ROOT / "tests/torch_networks.py")]
 
@@ -196,11 +195,13 @@ def test_a_forward_pass_without_backward_leaves_nothing_behind():
         gc.enable()
 
 
-def test_a_graph_and_plan_of_format_1_still_serve():
-    graph = mv.Graph.load(ROOT / "tests/samples/torch-graph-1.json.gz")
-    plan, case = mv.Plan.load(ROOT / "tests/samples/torch-plan-1.json"), residual(8, 32)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_saved_graph_and_plan_of_each_format_still_serve(version):
+    graph = mv.Graph.load(ROOT / f"tests/samples/torch-graph-{version}.json.gz")
+    plan, case = mv.Plan.load(ROOT / f"tests/samples/torch-plan-{version}.json"), residual(8, 32)
     measured = case.peak(mv.apply(case.module, plan))
     assert mv.simulate(graph, plan).peak_bytes == pytest.approx(measured, rel=0.1)
+    assert mv.simulate(trace(case), plan).peak_bytes == pytest.approx(measured, rel=0.05)
     assert measured < case.peak() / 2
 
 
@@ -257,28 +258,6 @@ def test_two_ranks_train_alike(tmp_path):
     for rank in "01":
         torch.testing.assert_close(states[f"planned{rank}"], states[f"plain{rank}"], rtol=0, atol=0)
     assert torch.equal(*(states[f"planned{rank}"]["module.0.weight"] for rank in "01"))
-
-
-def test_exported_code_needs_no_memviz_and_saves_as_much(tmp_path):
-    case = residual(8, 32, blocks=8)
-    graph = trace(case)
-    budget = int(0.7 * mv.simulate(graph).peak_bytes)
-    pairs = graph.select(["[1-4].*"]) & ~graph.select(["2.relu", "4.relu"])
-    for plan, segments in (
-        (mv.module_plan(graph), [[str(n)] for n in range(1, 9)]),
-        (mv.module_plan(graph, budget=budget), [["1"], ["2"], ["3"], ["4"]]),
-        (graph.plan_for(pairs), [["1", "2"], ["3", "4"]]),
-    ):
-        assert "memviz" not in mv.to_checkpoint_code(graph, plan, tmp_path / "exported.py")
-        exported = runpy.run_path(str(tmp_path / "exported.py"))
-        assert exported["SEGMENTS"] == segments
-        assert_trains_alike(case, exported["add_checkpoints"])
-        twin = case._replace(module=exported["add_checkpoints"](copy.deepcopy(case.module)))
-        assert twin.peak() == pytest.approx(mv.simulate(graph, plan).peak_bytes, rel=0.1)
-    with pytest.raises(mv.PlanError, match="does not recompute whole modules"):
-        mv.to_checkpoint_code(graph, graph.plan_for(graph.select("relu")))
-    with pytest.raises(mv.BudgetError, match="whole modules reaches"):
-        mv.module_plan(graph, budget="1MiB")
 
 
 def test_measure_confirms_the_saving(device):

@@ -1,5 +1,6 @@
 """Small PyTorch networks, and steps of them measured without memviz."""
 
+import gc
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ class Case(NamedTuple):
 
 
 def measured_peak(work, device="cpu"):
+    gc.collect()  # or what an earlier test left would be freed meanwhile, and count against it
     if device == "cuda":
         torch.cuda.empty_cache()
         before = torch.cuda.memory_allocated()

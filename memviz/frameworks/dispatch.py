@@ -1,6 +1,7 @@
 """Handing a workload to the framework that its model belongs to."""
 
 import importlib
+import inspect
 from collections.abc import Generator, Sequence
 from itertools import groupby
 
@@ -35,7 +36,7 @@ def framework_of(workload: Workload) -> Framework:
         raise ModelError(
             f"{model.name} is a traced graph, and this needs the model itself.{remark}"
         )
-    for kind in type(model).__mro__:
+    for kind in type(model.__self__ if inspect.ismethod(model) else model).__mro__:
         package = kind.__module__.removeprefix("memviz.frameworks.").partition(".")[0]
         for name in (name for name, packages in _PACKAGES.items() if package in packages):
             if (framework := named(name)).accepts(model):

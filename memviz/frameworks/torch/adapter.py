@@ -25,7 +25,7 @@ class PyTorch(Framework):
     )
 
     def accepts(self, model: object) -> bool:
-        return isinstance(model, torch.nn.Module)
+        return isinstance(planned.module_and_method(model)[0], torch.nn.Module)
 
     def settled(self, workload: Workload) -> Workload:
         device = Step(workload).device

@@ -42,9 +42,13 @@ class FakeStep(TorchDispatchMode):  # type: ignore[misc]
         traits, kwargs = traits_of(operator), kwargs or {}
         tensors = tensors_in((args, tuple(kwargs.values())))
         if traits.is_random or traits.leaves_blank or not all(map(self._is_constant, tensors)):
-            for target in filter(self._is_constant, overwritten(traits, args, kwargs)):
+            targets = overwritten(traits, args, kwargs)
+            for target in filter(self._is_constant, targets):
                 self._constant.pop(target.untyped_storage())
-            return operator(*args, **kwargs)
+            results = operator(*args, **kwargs)
+            # For a real target the fake mode would return its own stand-in, as if that were new.
+            is_in_place = len(targets) == 1 and operator.overloadpacket.__name__.endswith("_")
+            return targets[0] if is_in_place and torch.is_tensor(results) else results
         if not (traits.is_view or traits.written):
             with suppress(*NEEDS_VALUES):
                 results = operator(*args, **kwargs)

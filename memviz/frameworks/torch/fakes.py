@@ -94,6 +94,7 @@ def fused_kernels(device: str) -> Iterator[None]:
         def route(operator: Any, kernel: Callable[..., Any]) -> None:
             library.impl(operator, partial(_routed, operator, kernel), "AutogradCUDA")
 
+        library.impl(aten.one_hot.default, _one_hot, f"Autograd{device.upper()}")
         for name, mode in _CUDNN_MODES.items() if device == "cuda" else ():
             route(getattr(aten, name).input, partial(_rnn, mode))
         if device == "cuda" and not torch.cuda.is_available():
@@ -102,6 +103,14 @@ def fused_kernels(device: str) -> Iterator[None]:
             patches.enter_context(patch(_AUTOCAST_IS_ABSENT, lambda: False))
             patches.enter_context(patch("torch.cuda.is_bf16_supported", lambda *_, **__: True))
         yield
+
+
+def _one_hot(labels: Any, num_classes: int = -1) -> Any:
+    """On fake tensors PyTorch compares with a range instead, which takes other memory."""
+    if not isinstance(labels, FakeTensor) or num_classes < 0:
+        return aten.one_hot.default.decompose(labels, num_classes)
+    zeros = torch.zeros(*labels.shape, num_classes, dtype=labels.dtype, device=labels.device)
+    return zeros.scatter_(-1, labels.unsqueeze(-1), 1)
 
 
 def _routed(operator: Any, route: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -17,8 +17,8 @@ LABEL = "label"
 class Inputs:
     """Arguments by name. Those in `positional` are passed in order, the rest by keyword."""
 
-    def __init__(self, workload: Workload, module: Any) -> None:
-        parameters = inspect.signature(module.forward).parameters
+    def __init__(self, workload: Workload, module: Any, method: str) -> None:
+        parameters = inspect.signature(getattr(module, method)).parameters
         given = workload.inputs
         if given is None:
             raise ShapeError(
@@ -45,7 +45,7 @@ class Inputs:
                 : len(arguments)
             ]
             self.values, self.has_label = dict(zip(self.positional, arguments, strict=True)), False
-        self._require_fit(module)
+        self._require_fit(module, method)
         self.tensors = {
             f"{name}{pytree.keystr(path)}": leaf
             for name, value in self.values.items()
@@ -67,14 +67,14 @@ class Inputs:
         labels = [values.pop(LABEL)] if self.has_label else []
         return [values.pop(name) for name in self.positional], values, labels
 
-    def _require_fit(self, module: Any) -> None:
+    def _require_fit(self, module: Any, method: str) -> None:
         args, kwargs, _ = self.arguments(lambda tensor: tensor)
-        signature = inspect.signature(module.forward)
+        signature = inspect.signature(getattr(module, method))
         try:
             signature.bind(*args, **kwargs)
         except TypeError as error:
             raise ModelError(
-                f"{type(module).__name__}.forward({listing(signature.parameters)}) does not take "
+                f"{type(module).__name__}.{method}({listing(signature.parameters)}) does not take "
                 f"these inputs: {error}. A dictionary is passed as keywords; to pass it as one "
                 "argument, put it in a tuple."
             ) from None

@@ -1,12 +1,13 @@
 """The operators and tensors of a step, as the recorder reports them."""
 
+from collections import defaultdict
 from typing import Any
 
 from msgspec.structs import replace
 
 from memviz.core.graph import Precision
 from memviz.core.plan import Fingerprint
-from memviz.core.topology import NOBODY, Operator, Reuse, Role
+from memviz.core.topology import NOBODY, ModuleCall, Operator, Reuse, Role
 from memviz.core.units import ITEM_BYTES, PRECISIONS
 from memviz.frameworks.sketch import Sketch, Value
 from memviz.frameworks.torch.flops import flops_of
@@ -21,6 +22,8 @@ class Ledger:
         self._operators: list[Operator] = []
         self._values: list[Value] = []
         self._writers: dict[int, int] = {}
+        self._readers: dict[int, list[int]] = defaultdict(list)
+        """The forward operators that read each tensor."""
         self._forward_count: int | None = None
         self._unpacked: list[int] = []
         """By the autograd node that is running. It has them from its first operator to its last."""
@@ -32,8 +35,17 @@ class Ledger:
         return self._forward_count is None
 
     @property
-    def is_empty(self) -> bool:
-        return not self._operators
+    def is_on_cpu(self) -> bool:
+        return self._step.device == "cpu"
+
+    def __len__(self) -> int:
+        return len(self._operators)
+
+    def writer(self, value: int) -> int:
+        return self._writers.get(value, NOBODY)
+
+    def operator(self, position: int) -> Operator:
+        return self._operators[position]
 
     def is_made(self, value: int) -> bool:
         return value in self._writers
@@ -54,6 +66,8 @@ class Ledger:
         """Return the new tensors: first those that replace `changed`, then those of `made`."""
         operator = Operator(name, call.traits.kind, (), (), key=key, pinned=pinned)
         operator = replace(operator, flops=(0, flops_of(call)))
+        for value in inputs:
+            self._readers[value].append(len(self))
         return self._append(operator, call, Role.FEATURE_MAP, inputs, changed, made)
 
     def backward(
@@ -88,7 +102,44 @@ class Ledger:
         if at != NOBODY and self.in_forward and not self._operators[at].pinned:
             self._operators[at] = replace(self._operators[at], pinned=reason)
 
-    def sketch(self, results: list[int], trained: list[int], fingerprint: Fingerprint) -> Sketch:
+    def keep(self, position: int, reason: str) -> None:
+        """Unlike a pin, this lets a plan that names the operator stand."""
+        if position != NOBODY and self.in_forward:
+            operator = self._operators[position]
+            if not operator.caveat or operator.companions:
+                self._operators[position] = replace(operator, caveat=reason, companions=())
+
+    def keep_readers(self, value: int, reason: str) -> None:
+        for position in self._readers[value]:
+            self.keep(position, reason)
+
+    def tie_readers(self, value: int, reason: str) -> None:
+        """They may be recomputed only together with its writer."""
+        for position in self._readers[value]:
+            if (operator := self._operators[position]).companions or not operator.caveat:
+                group = (*(at for each in operator.companions for at in each), self._writers[value])
+                self._operators[position] = replace(operator, caveat=reason, companions=(group,))
+
+    def count_copy(self, what: str, length: int, dtype: Any, device: Any) -> None:
+        """The last operator would need it to run again."""
+        if device.type == self._step.device and length:
+            last, name = self._operators[-1], str(dtype).removeprefix("torch.")
+            shown = f"{last.name}: copy of {what}"
+            copy = self._add(
+                Value(shown, Role.WORKSPACE, (), name, self._precision(name), (length,))
+            )
+            self._operators[-1] = replace(last, copies=(*last.copies, copy))
+
+    def name_of(self, value: int) -> str:
+        return self._values[value].name
+
+    def sketch(
+        self,
+        results: list[int],
+        trained: list[int],
+        fingerprint: Fingerprint,
+        calls: tuple[ModuleCall, ...],
+    ) -> Sketch:
         # Holding what it also reads would look like a second reader, and forbid overwriting it.
         operators = [
             replace(each, holds=tuple(dict.fromkeys(t for t in each.holds if t not in each.inputs)))
@@ -97,7 +148,9 @@ class Ledger:
         count = len(operators) if self._forward_count is None else self._forward_count
         # Autocast's cache dies in an order that differs from run to run.
         operators[:count] = [replace(op, holds=tuple(sorted(op.holds))) for op in operators[:count]]
-        return Sketch(operators, self._values, count, tuple(results), tuple(trained), fingerprint)
+        return Sketch(
+            operators, self._values, count, tuple(results), tuple(trained), fingerprint, calls
+        )
 
     def _append(
         self,
@@ -143,7 +196,7 @@ class Ledger:
     def _value(self, name: str, role: Role, tensor: Any) -> Value:
         shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
         length = tensor.untyped_storage().nbytes() // tensor.element_size()
-        if tensor.device.type != self._step.device:
+        if tensor.device.type != self._step.device or not length:
             shape = ()  # it takes none of this device's memory
         elif length != tensor.numel():
             shape = (length,)

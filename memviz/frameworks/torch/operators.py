@@ -1,16 +1,29 @@
 """What the tracer and the replay both need to know of an operator, so that they agree."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
+from torch.utils import _pytree as pytree
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh"}
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 _RUNNING_STATISTICS = (3, 4)
 _IS_TRAINING = 5
+_FILLS = {
+    "bernoulli",
+    "cauchy",
+    "copy",
+    "exponential",
+    "fill",
+    "normal",
+    "random",
+    "uniform",
+    "zero",
+}
 
 
 class Traits(NamedTuple):
@@ -23,16 +36,15 @@ class Traits(NamedTuple):
     reads_shape_only: bool
     """Of its first argument."""
     leaves_blank: bool
+    fills: bool
+    """It does not read what it overwrites."""
     is_random: bool
     is_batch_norm: bool
     pinned: str
 
-    def read_among(self, tensors: list[Any]) -> list[Any]:
-        return tensors[1:] if self.reads_shape_only else tensors
-
 
 class Call(NamedTuple):
-    """An operator that has just run."""
+    """An operator with its arguments and, once it has run, its results."""
 
     operator: Any
     traits: Traits
@@ -44,7 +56,10 @@ class Call(NamedTuple):
 @cache
 def traits_of(operator: Any) -> Traits:
     name = operator.overloadpacket.__name__
-    arguments = enumerate(operator._schema.arguments)
+    arguments = list(enumerate(operator._schema.arguments))
+    written = [(at, each.name) for at, each in arguments if each.is_write]
+    if not written and operator.namespace != "aten" and name.endswith("_"):
+        written = [(at, each.name) for at, each in arguments]  # collectives do not declare theirs
     resizes = name.startswith("resize")
     return Traits(
         kind=_kind(name),
@@ -52,9 +67,10 @@ def traits_of(operator: Any) -> Traits:
         or operator.namespace == "prim"
         or name in _UNDECLARED_VIEWS
         or (torch.Tag.inplace_view in operator.tags and not resizes),
-        written=tuple((at, each.name) for at, each in arguments if each.is_write),
+        written=tuple(written),
         reads_shape_only=name.endswith("_like") or name.startswith("new_"),
         leaves_blank="empty" in name,
+        fills=name.removesuffix("_") in _FILLS or any(each.is_out for _, each in arguments),
         is_random=torch.Tag.nondeterministic_seeded in operator.tags,
         is_batch_norm=name in _BATCH_NORMS,
         pinned=_pinned(operator.namespace, name),
@@ -98,6 +114,18 @@ def tensors_in(values: Any) -> Iterator[Any]:
                 yield from tensors_in(value)
 
 
+def tensors_within(output: Any) -> list[Any]:
+    """In containers and dataclasses, however nested."""
+    found = []
+    for leaf in pytree.tree_leaves(output):
+        if isinstance(leaf, torch.Tensor):
+            found.append(leaf)
+        elif is_dataclass(leaf) or isinstance(leaf, Mapping):
+            parts = leaf if isinstance(leaf, Mapping) else getattr(leaf, "__dict__", {})
+            found += tensors_within(list(parts.values()))
+    return found
+
+
 def overwritten(traits: Traits, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     found = [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
     return list(tensors_in(found))
@@ -108,6 +136,39 @@ def updated_statistics(traits: Traits, args: Any) -> tuple[int, ...]:
     if traits.is_batch_norm and args[_IS_TRAINING]:
         return tuple(at for at in _RUNNING_STATISTICS if args[at] is not None)
     return ()
+
+
+def read_by(call: Call, tensors: list[Any]) -> list[Any]:
+    """Of its tensors, each whose contents a second run would need, once."""
+    unread = {id(call.args[at]) for at in updated_statistics(call.traits, call.args)}
+    read = {id(each): each for each in tensors[call.traits.reads_shape_only :]}
+    return [tensor for identity, tensor in read.items() if identity not in unread]
+
+
+def own_generator(call: Call) -> Any:
+    """The generator that the call names, if it names one."""
+    given = (*call.args, *call.kwargs.values())
+    return next((each for each in given if type(each) is torch.Generator), None)
+
+
+def device_of(call: Call, tensors: list[Any]) -> Any:
+    return call.kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
+
+
+def generator_of(call: Call, tensors: list[Any]) -> Any:
+    """The one that it draws from, if it draws."""
+    if not call.traits.is_random:
+        return None
+    if (generator := own_generator(call)) is not None:
+        return generator
+    if (device := device_of(call, tensors)).type == "cpu":
+        return torch.default_generator
+    backend = torch.get_device_module(device)
+    if device.type == "mps":
+        return backend._get_default_mps_generator()
+    backend.init()
+    index = backend.current_device() if device.index is None else device.index
+    return backend.default_generators[index]
 
 
 def left_custom_function(tensor: Any) -> bool:

@@ -1,31 +1,44 @@
 """A module under a plan: the same state and submodules, in a subclass that replays."""
 
 import inspect
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any
 
 import torch
 
-from memviz.core.errors import DepartureWarning, ModelError
+from memviz.core.errors import ModelError
 from memviz.core.plan import Plan, for_another_model
-from memviz.frameworks.torch.replay import Replay
+from memviz.frameworks.torch.passes import Passes
 from memviz.frameworks.torch.scope import fingerprint_of, path_of, plans_are_off
 
 _PLAN = "_memviz_plan"
+_CALLS = ("__call__", "_call_impl", "forward")
+"""The first two, so that the module's own hooks and its compiled form are inside."""
 
 
-def apply(module: Any, plan: Plan) -> Any:
+def apply(model: Any, plan: Plan) -> Any:
+    """For a module's method, that method of the planned module."""
+    module, _ = module_and_method(model)
     if (inner := unwrapped(module)) is not module:
         raise ModelError(
             f"Apply the plan to the {type(inner).__name__} itself, then wrap the result in "
             f"{type(module).__name__}."
         )
     _require_match(module, plan)
-    planned = _blank(_own_class(module), plan)
+    planned = _blank(_own_class(module), plan, frozenset(module._modules))
     object.__setattr__(planned, "__dict__", vars(module))
-    return planned
+    return getattr(planned, model.__name__) if module is not model else planned
+
+
+def module_and_method(model: Any) -> tuple[Any, str]:
+    """The method's name is empty where the module is simply called."""
+    if not inspect.ismethod(model):
+        return model, ""
+    return model.__self__, "" if model.__name__ in (
+        *_CALLS,
+        "_wrapped_call_impl",
+    ) else model.__name__
 
 
 def unwrapped(module: Any) -> Any:
@@ -62,53 +75,41 @@ def _require_match(module: Any, plan: Plan) -> None:
         raise for_another_model(plan.fingerprint.differences(found))
 
 
-def _blank(base: Any, plan: Plan) -> Any:
+def _blank(base: Any, plan: Plan, children: frozenset[str] = frozenset()) -> Any:
     """An instance with no state yet, of a subclass that carries the plan."""
-    expected = {plan.fingerprint.execution} if plan.fingerprint else None
-
-    def under_plan(method: Callable[..., Any]) -> Callable[..., Any]:
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def replaying(self: Any, args: Any, kwargs: Any) -> Any:
-            replay = Replay(self, plan.recomputed)
-            with replay.running():
-                result = method(self, *args, **kwargs)
-            if plan.recomputed and expected and replay.scope.execution not in expected:
-                expected.add(replay.scope.execution)
-                warnings.warn(
-                    _departure(base.__name__), DepartureWarning, stacklevel=_depth_of_caller()
-                )
-            return result
-
-        @wraps(method)
-        def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if plans_are_off() or not torch.is_grad_enabled():
-                return method(self, *args, **kwargs)
-            return replaying(self, args, kwargs)
-
-        return call
-
+    passes = Passes(plan, base.__name__)
+    traced = plan.fingerprint.method if plan.fingerprint else ""
     members = {
         _PLAN: plan,
         "__module__": base.__module__,
         "__doc__": base.__doc__,
-        "__reduce_ex__": lambda self, _: (_blank, (base, plan), self.__getstate__()),
-        "_call_impl": under_plan(base._call_impl),  # so that the module's own hooks are inside
-        "forward": under_plan(base.forward),
+        "__reduce_ex__": lambda self, _: (_blank, (base, plan, children), self.__getstate__()),
     }
+    for name in _own_methods(base, children):
+        members[name] = _under_plan(getattr(base, name), passes.by_submodule)
+    for name in (*_CALLS, traced) if hasattr(base, traced) else _CALLS:
+        members[name] = _under_plan(getattr(base, name), passes.whole)
     return object.__new__(type(base)(base.__name__, (base,), members))
 
 
-def _depth_of_caller() -> int:
-    """The stack level of the first frame that is neither PyTorch's nor ours."""
-    frame, depth = inspect.currentframe(), 0
-    while frame and frame.f_globals.get("__name__", "").startswith(("torch.", "memviz.")):
-        frame, depth = frame.f_back, depth + 1
-    return depth
+def _own_methods(base: Any, children: frozenset[str]) -> Iterator[str]:
+    """Those that may run submodules without `forward`, as a LightningModule's steps do."""
+    package = base.__module__.partition(".")[0]
+    for name in set(dir(base)) - set(dir(torch.nn.Module)):
+        method = inspect.getattr_static(base, name)
+        if inspect.isfunction(method) and not name.startswith("__"):
+            is_own = method.__module__.partition(".")[0] == package != "torch"
+            if is_own or not children.isdisjoint(method.__code__.co_names):
+                yield name
 
 
-def _departure(name: str) -> str:
-    return (
-        f"{name} ran other operators than its plan was made for (another branch, mode, device or "
-        "autocast setting). The results are right, but the memory may differ from the prediction. "
-        "Trace the step as you run it, and plan that."
-    )
+def _under_plan(method: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
+    run = torch.compiler.disable(run)
+
+    @wraps(method)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if plans_are_off() or not torch.is_grad_enabled():
+            return method(self, *args, **kwargs)
+        return run(self, method, args, kwargs, is_compiled=torch.compiler.is_compiling())
+
+    return call

@@ -16,18 +16,24 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memviz.core.topology import NOBODY, Role
+from memviz.frameworks.torch.calls import CallLog
+from memviz.frameworks.torch.foresight import Foresight, watching_python
+from memviz.frameworks.torch.hooks import Hooks, saving_through
 from memviz.frameworks.torch.ledger import Ledger
 from memviz.frameworks.torch.operators import (
     Call,
     Traits,
     left_custom_function,
     overwritten,
+    own_generator,
     tensors_in,
     traits_of,
+    updated_statistics,
     why_pinned,
 )
+from memviz.frameworks.torch.saved import is_output
 from memviz.frameworks.torch.scope import Scope
-from memviz.frameworks.torch.values import Layout
+from memviz.frameworks.torch.storages import Layout, address_of, dispatches_itself
 
 Kernels = Mapping[Any, Callable[..., Any]]
 
@@ -49,13 +55,15 @@ class _Ticket:
 
     def __init__(self, cell: _Cell | None, content: Any, layout: Layout | None = None) -> None:
         self.cell, self.content, self.layout = cell, content, layout
+        self.original: weakref.ref[Any] | None = None
+        """Of an input, which autograd would hold itself."""
         self.made_after = self.freed_by = torch.autograd._get_sequence_nr() - 1
         """The numbers of autograd nodes."""
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, root: Any, ledger: Ledger, kernels: Kernels) -> None:
-        """`kernels` replace operators whose fake results have the wrong sizes."""
+        """`root` holds its stand-ins. `kernels` replace operators whose fake results are wrong."""
         super().__init__()
         self.scope, self._ledger, self._kernels = Scope(root), ledger, kernels
         self._leaves = {path for path, each in root.named_modules() if not any(each.children())}
@@ -68,13 +76,19 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         """For each forward operator, that of the last autograd node made by then."""
         self._owner = self._node = self._last_forward_node = NOBODY
         self._paused = self.in_loss = False
-        self.execution = ""
+        self._foresight = Foresight(root, ledger, self._value_of)
+        self.calls = CallLog(self.scope.paths, ledger, self._value_of, self.alive)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
         try:
-            with self.scope.following(), hooks, self:
+            with (
+                self.scope.following(),
+                self.calls.following(),
+                saving_through(Hooks(self._pack, self._unpack)),
+                watching_python(self._note_exposed, self._note_replaced),
+                self,
+            ):
                 yield
         finally:
             self._watches.clear()
@@ -87,7 +101,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return cell.value
 
     def end_model(self) -> None:
-        self.in_loss, self.execution = True, self.scope.execution
+        self.in_loss = True
+        self._foresight.note_returned(self.alive())
 
     def end_forward(self) -> None:
         for value in self.alive():
@@ -114,12 +129,15 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         traits, kwargs = traits_of(operator), kwargs or {}
         if self._paused or operator.namespace == "prim":
             return operator(*args, **kwargs)
-        tensors = list(tensors_in((args, tuple(kwargs.values()))))
-        for tensor in tensors:
-            self._note_unseen_write(tensor)
-        results = self._kernels.get(operator, operator)(*args, **kwargs)
-        if not traits.is_view:
-            self._record(Call(operator, traits, args, kwargs, results), tensors)
+        if any(map(dispatches_itself, types)):
+            return NotImplemented  # the subclass goes first, and what it runs comes here
+        with torch._C.DisableTorchFunction():
+            tensors = list(tensors_in((args, tuple(kwargs.values()))))
+            for tensor in tensors:
+                self._note_unseen_write(tensor)
+            results = self._kernels.get(operator, operator)(*args, **kwargs)
+            if not traits.is_view:
+                self._record(Call(operator, traits, args, kwargs, results), tensors)
         return results
 
     def _record(self, call: Call, tensors: list[Any]) -> None:
@@ -127,8 +145,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         key = self.scope.next_key(traits, tensors) if ledger.in_forward else ""
         inputs = [
             self.declare("constant", Role.STATISTIC, tensor)
-            for tensor in traits.read_among(tensors)
-            if _address(tensor)
+            for tensor in tensors[traits.reads_shape_only :]
+            if address_of(tensor)
         ]
         targets = {
             cell.value: cell
@@ -136,8 +154,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if cell is not None
         }
         changed = [cell for value, cell in targets.items() if ledger.is_made(value)]
-        fresh = {_address(each): each for each in tensors_in(call.results)}
+        fresh = {address_of(each): each for each in tensors_in(call.results)}
         made = [each for at, each in fresh.items() if at and at not in self._cells]
+        if ledger.in_forward:
+            self._note_effects(call)
         if not changed and not made:
             return
 
@@ -149,22 +169,52 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 pinned = pinned or "changes a buffer or a weight"
             name = self._name(traits)
             outputs = ledger.forward(call, name, key, pinned, inputs, _values(changed), made)
+            self._foresight.note_operator(call, tensors, outputs)
             self._node_numbers.append(torch.autograd._get_sequence_nr() - 1)
         for cell, value in zip(changed, outputs, strict=False):
             cell.value = value
         for tensor, value in zip(made, outputs[len(changed) :], strict=True):
             self._follow(tensor, _Cell(value))
-            self._originals.add(_address(tensor))
+            self._originals.add(address_of(tensor))
+
+    def _note_effects(self, call: Call) -> None:
+        statistics = (call.args[at] for at in updated_statistics(call.traits, call.args))
+        for tensor in (*overwritten(call.traits, call.args, call.kwargs), *statistics):
+            if (value := self._value_of(tensor)) != NOBODY and not self._ledger.is_made(value):
+                self._foresight.note_written(tensor)
+                self.calls.note_written(value)
+        if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+            self.calls.forbid("calls torch.func, which refuses a checkpoint's hooks")
+        if own_generator(call) is not None:
+            self.calls.forbid("draws from a generator of its own")
+
+    def _note_exposed(self, tensor: Any, *_: Any) -> None:
+        self._foresight.distrust(tensor, "can be changed through NumPy or a pointer")
+
+    def _note_replaced(self, tensor: Any, data: Any) -> None:
+        """Where autograd has saved the tensor itself, it now holds the new data."""
+        if self._paused:
+            return
+        if tensor.requires_grad or self._ledger.is_made(self._value_of(tensor)):
+            self.calls.forbid("replaces the `.data` of a weight or a feature map")
+        for ticket in [each() for each in self._saved]:
+            if ticket and ticket.original and ticket.original() is tensor:
+                self._foresight.note_replaced(tensor, data)
+                new = self._pack(data)
+                ticket.cell, ticket.content, ticket.layout = new.cell, new.content, new.layout
+
+    def _value_of(self, tensor: Any) -> int:
+        return cell.value if (cell := self._cell_of(tensor)) else NOBODY
 
     def _name(self, traits: Traits) -> str:
         path = self.scope.path or (_LOSS if self.in_loss else "")
         return path if path and path in self._leaves else f"{path}.{traits.kind}".lstrip(".")
 
     def _cell_of(self, tensor: Any) -> _Cell | None:
-        return self._cells.get(_address(tensor))
+        return self._cells.get(address_of(tensor))
 
     def _follow(self, tensor: Any, cell: _Cell) -> _Cell:
-        address = _address(tensor)
+        address = address_of(tensor)
 
         def died(_: object) -> None:
             del self._cells[address], self._watches[address]
@@ -180,17 +230,21 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         cell = self._cell_of(tensor)
         if cell and self._ledger.in_forward and left_custom_function(tensor):
             self._ledger.pin(cell.value, "gives a tensor that a custom function may write to")
+            self._foresight.note_custom_function(cell.value)
 
     def _pack(self, tensor: Any) -> _Ticket:
         with self._pause():
             self._note_unseen_write(tensor)
+            self._foresight.note_saved(tensor)
             if (cell := self._cell_of(tensor)) is None or not self._ledger.is_made(cell.value):
                 return _Ticket(None, tensor.detach())
             if (copy := cell.copies.get((cell.value, tensor.dtype))) is None:
                 length = tensor.untyped_storage().nbytes() // tensor.element_size()
-                copy = tensor.detach().as_strided((length,), (1,), 0).clone()
+                flat = Layout.of(tensor).flagged(tensor.detach())  # flags undo themselves
+                copy = flat.as_strided((length,), (1,), 0).clone()
                 cell.copies[cell.value, tensor.dtype] = copy
-        ticket = _Ticket(cell, copy, Layout.of(tensor))
+            ticket = _Ticket(cell, copy, Layout.of(tensor))
+            ticket.original = None if is_output(tensor) else weakref.ref(tensor)
         if self.in_loss:
             self._ledger.pin(cell.value, "gives a tensor that the loss saves")
         # A ticket that dies early was saved for a branch that never reaches the loss.
@@ -201,8 +255,13 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if ticket.cell is None or ticket.layout is None:
             return ticket.content
         with self._pause():
-            _, offset, shape, strides = ticket.layout
-            tensor = ticket.content.as_strided(shape, strides, offset)
+            layout = ticket.layout
+            tensor = layout.flagged(
+                ticket.content.as_strided(layout.shape, layout.strides, layout.offset)
+            )
+        if self._ledger.in_forward:
+            self._foresight.note_unpacked(ticket.cell.value)
+            self.calls.forbid_around(ticket.cell.value, "is differentiated within the step")
         # A checkpoint saves its inputs before its first node, and they last until that has run.
         ticket.freed_by = ticket.made_after + (self._node > ticket.made_after)
         self._follow(tensor, ticket.cell)
@@ -222,17 +281,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _pause(self) -> Iterator[None]:
         before, self._paused = self._paused, True
         try:
-            yield
+            with torch._C.DisableTorchFunction():
+                yield
         finally:
             self._paused = before
 
 
 def _values(cells: list[_Cell]) -> list[int]:
     return [cell.value for cell in cells]
-
-
-def _address(tensor: Any) -> int:
-    """Zero for a tensor without bytes of its own to follow."""
-    if tensor.layout is not torch.strided or not (storage := tensor.untyped_storage()).nbytes():
-        return 0
-    return int(storage._cdata)

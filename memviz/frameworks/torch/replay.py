@@ -1,218 +1,278 @@
-"""One forward pass under a plan: dropped outputs are saved as recipes instead of tensors."""
+"""One forward pass under a plan: dropped outputs are saved as recipes instead of tensors.
+
+The recorder foresees each refusal here, so that what is kept is counted.
+"""
 
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from memviz.frameworks.torch import saved
+from memviz.frameworks.torch.hooks import Hooks, present_hooks, saving_through
 from memviz.frameworks.torch.operators import (
+    Call,
     Traits,
+    generator_of,
     left_custom_function,
     overwritten,
+    read_by,
     tensors_in,
     traits_of,
     updated_statistics,
     why_pinned,
 )
+from memviz.frameworks.torch.saved import Cell
 from memviz.frameworks.torch.scope import Scope
-from memviz.frameworks.torch.values import Layout, Recipe, Source, Value, require_version
+from memviz.frameworks.torch.storages import (
+    Layout,
+    Trusted,
+    address_of,
+    dispatches_itself,
+    extent,
+    is_plain,
+    private_copy,
+)
+from memviz.frameworks.torch.values import Recipe, Source, Spare, Value
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-
-
-class _Cell:
-    """A storage that the plan drops. Saved tensors refer to it, and so see its last value."""
-
-    __slots__ = ("value", "watch")
-
-    def __init__(self, value: Value, watch: Any) -> None:
-        self.value, self.watch = value, watch
-
-
-class _Saved:
-    """What autograd holds in place of a tensor."""
-
-    __slots__ = ("cell", "layout", "version", "witness")
-
-    def __init__(self, tensor: Any, cell: _Cell | None) -> None:
-        self.cell, self.version, self.witness = cell, tensor._version, tensor.detach()
-        if cell is not None:
-            self.layout = Layout.of(tensor)
-            self.witness.data = tensor.new_empty(0)  # keeps the version counter, not the bytes
-
-    def unpack(self) -> Any:
-        require_version(self.witness, self.version, "a saved tensor")
-        if self.cell is None:
-            return self.witness
-        # Some kernels look at the gradient mode. No graph is built: no argument asks for one.
-        with torch.enable_grad(), torch._C._DisableAutocast():
-            return self.layout.over(self.cell.value.materialize())
+_PYTHON_AND_WITNESS = 2
+"""The references to a storage that only a recipe holds."""
 
 
 class Replay(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, root: Any, recomputed: frozenset[str]) -> None:
-        super().__init__()
-        self.scope = Scope(root)
-        self._root, self._recomputed = root, recomputed
-        self._dropped: dict[int, _Cell] = {}
-        self._kept: weakref.WeakValueDictionary[int, Value] = weakref.WeakValueDictionary()
-        """The storages that recipes read, by address as the others."""
-        self._written: set[int] = set()
+    follows_plan = True
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the whole pass is kept from the compiler, which is cheaper than each call
+    def __init__(self, root: Any, recomputed: frozenset[str], path: str = "") -> None:
+        """`path` is that of `root` within the model that the plan was made for."""
+        super().__init__()
+        self.scope, self._recomputed = Scope(root, path), recomputed
+        self._trusted, self._outer_hooks = Trusted(root), present_hooks()
+        self._cells: dict[int, Cell] = {}
+        self._read: weakref.WeakValueDictionary[int, Value] = weakref.WeakValueDictionary()
+        """The kept storages and the weights that recipes read, by address as the cells."""
+        self._is_packing = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, _Saved.unpack)
         try:
-            with self.scope.following(), hooks, self:
+            with self.scope.following(), saving_through(Hooks(self._pack, saved.unpack)), self:
                 yield
             self._seal()
         finally:
-            for cell in list(self._dropped.values()):
-                cell.watch = None
-            self._dropped.clear()
+            self._cells.clear()
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         traits, kwargs = traits_of(operator), kwargs or {}
-        if traits.is_view:
-            if args and self._dropped:
+        if self._is_packing:
+            return operator(*args, **kwargs)
+        if any(map(dispatches_itself, types)):
+            return NotImplemented  # the subclass goes first, and what it runs comes here
+        with torch._C.DisableTorchFunction():
+            if not traits.is_view:
+                return self._run(Call(operator, traits, args, kwargs, None))
+            if args and isinstance(args[0], torch.Tensor):
                 self._keep_if_unseen(args[0], is_read=False)
             return operator(*args, **kwargs)
 
+    def _run(self, call: Call) -> Any:
+        operator, traits, args, kwargs, _ = call
         tensors = list(tensors_in((args, tuple(kwargs.values())) if kwargs else args))
         key = self.scope.next_key(traits, tensors)
         targets = overwritten(traits, args, kwargs) if traits.written else []
-        if self._dropped:
-            for tensor in traits.read_among(tensors):
-                self._keep_if_unseen(tensor, is_read=not any(tensor is each for each in targets))
-        statistics = updated_statistics(traits, args)
-        for at in statistics:
+        read = read_by(call, tensors)
+        for tensor in read:
+            is_filled = traits.fills and any(tensor is each for each in targets)
+            self._keep_if_unseen(tensor, is_read=not is_filled)
+        for at in updated_statistics(traits, args):
             self._before_write(args[at], None)
 
-        replays = key in self._recomputed and not why_pinned(traits)
-        if replays and all(map(_address, targets)) and all(map(_is_plain, tensors)):
-            recipe = self._recipe(operator, key, traits, args, kwargs, tensors)
-            return self._run_dropping(recipe, traits, args, kwargs, tensors, targets)
+        if key in self._recomputed and self._may_replay(traits, tensors, targets):
+            return self._run_planned(call, key, tensors, read, targets)
         for target in targets:
             self._before_write(target, None)
-        return operator(*args, **kwargs)
+        results = operator(*args, **kwargs)
+        for _, result in _fresh(results, tensors):
+            self._follow(result.untyped_storage(), None)
+        return results
 
-    def _recipe(
-        self, operator: Any, key: str, traits: Traits, args: Any, kwargs: Any, tensors: list[Any]
-    ) -> Recipe:
-        recipe, args = Recipe(operator, key), list(args)
-        recipe.kwargs = {name: self._described(each, recipe) for name, each in kwargs.items()}
-        device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
-        own = {at: torch.ones_like(args[at]) for at in updated_statistics(traits, args)}
+    def _may_replay(self, traits: Traits, tensors: list[Any], targets: list[Any]) -> bool:
+        if why_pinned(traits) or not all(map(is_plain, tensors)):
+            return False
+        return all((cell := self._own(each)) and not cell.is_saved for each in targets)
+
+    def _run_planned(
+        self, call: Call, key: str, tensors: list[Any], read: list[Any], targets: list[Any]
+    ) -> Any:
+        """What it reads from outside is copied, unless its results are no larger than that."""
+        operator, _, args, kwargs, _ = call
+        generator = generator_of(call, tensors)
+        randomness = generator and (generator, generator.get_state())
+        copied: int = sum(extent(each) * each.itemsize for each in read if self._is_outside(each))
+        copied += randomness[1].nbytes if randomness else 0
+
+        recipe = None
+        if targets and copied < _storage_bytes(targets):
+            recipe = self._recipe(call, key, randomness)
+        for target in {address_of(each): each for each in targets}.values():
+            self._before_write(target, self._successor(recipe, target) if recipe else None)
+        results = operator(*args, **kwargs)
+        fresh = _fresh(results, tensors)
+        if not targets and copied < _storage_bytes([result for _, result in fresh]):
+            recipe = self._recipe(call, key, randomness)
+        for at, result in fresh:
+            value = None
+            if recipe:
+                value = _value_from(recipe)
+                value.is_blank = call.traits.leaves_blank
+                recipe.made[at] = weakref.ref(value), Layout.of(result)
+            self._follow(result.untyped_storage(), value)
+        return results
+
+    def _recipe(self, call: Call, key: str, randomness: tuple[Any, Any] | None) -> Recipe:
+        operator, traits, args, kwargs, _ = call
+        recipe = Recipe(operator, key, randomness)
+        described = partial(self._described, recipe, {})
+        unread: dict[int, Any] = {
+            at: Spare(args[at].shape, args[at].dtype, args[at].device)
+            for at in updated_statistics(traits, args)
+        }
+        recipe.kwargs = {name: described(each) for name, each in kwargs.items()}
         if traits.reads_shape_only:
             like = args[0]
-            own[0] = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
-            recipe.kwargs["device"] = device
-        recipe.args = [
-            own[at] if at in own else self._described(each, recipe) for at, each in enumerate(args)
-        ]
-        if traits.is_random:
-            given = (each for each in (*args, *kwargs.values()) if type(each) is torch.Generator)
-            generator = next(given, None) or _default_generator(device)
-            recipe.randomness = generator, generator.get_state()
+            unread[0] = torch.empty_strided(
+                like.shape, like.stride(), dtype=like.dtype, device="meta"
+            )
+            recipe.kwargs["device"] = kwargs.get("device") or like.device
+        recipe.args = [unread[at] if at in unread else described(x) for at, x in enumerate(args)]
         return recipe
 
-    def _described(self, argument: Any, recipe: Recipe) -> Any:
+    def _described(self, recipe: Recipe, known: dict[int, Source], argument: Any) -> Any:
         if isinstance(argument, list | tuple):
-            return [self._described(each, recipe) for each in argument]
+            return [self._described(recipe, known, each) for each in argument]
         if not isinstance(argument, torch.Tensor):
             return argument
-        if (value := self._value_of(argument)) not in recipe.sources:
-            recipe.sources.append(value)
-        return Source(recipe.sources.index(value), Layout.of(argument))
+        if id(argument) not in known:
+            known[id(argument)] = self._source(argument, recipe)
+        return known[id(argument)]
 
-    def _value_of(self, tensor: Any) -> Value:
-        storage = tensor.untyped_storage()
-        if (cell := self._dropped.get(storage._cdata)) is not None:
-            return cell.value
-        if (value := self._kept.get(storage._cdata)) is None:
-            value = self._kept[storage._cdata] = Value(storage, _witness_of(tensor))
+    def _source(self, tensor: Any, recipe: Recipe) -> Source:
+        if self._is_outside(tensor):
+            storage, layout = private_copy(tensor)
+            value = self._offered(Value(storage), tensor.dtype)
+        else:
+            value, layout = self._value_of(tensor), Layout.of(tensor)
+        if value not in recipe.sources:
+            recipe.sources.append(value)
+        return Source(recipe.sources.index(value), layout)
+
+    def _successor(self, recipe: Recipe, target: Any) -> Value:
+        value = _value_from(recipe)
+        recipe.overwrites[recipe.sources.index(self._value_of(target))] = weakref.ref(value)
         return value
 
-    def _run_dropping(
-        self,
-        recipe: Recipe,
-        traits: Traits,
-        args: Any,
-        kwargs: Any,
-        tensors: list[Any],
-        targets: list[Any],
-    ) -> Any:
-        replaced = {recipe.sources.index(self._value_of(each)): each for each in targets}
-        for at, target in replaced.items():
-            recipe.overwrites[at] = weakref.ref(value := _value_from(recipe))
-            self._before_write(target, value)
-        results = recipe.operator(*args, **kwargs)
-        known = {None, *map(_address, tensors)}
-        for at, result in enumerate(tensors_in(results)):
-            if (address := _address(result)) not in known:
-                known.add(address)
-                recipe.made[at] = weakref.ref(value := _value_from(recipe))
-                value.is_blank = traits.leaves_blank
-                self._drop(result.untyped_storage(), value)
-        return results
+    def _own(self, tensor: Any) -> Cell | None:
+        """The cell of a storage that this pass has made, unless NumPy may write to it."""
+        cell = self._cells.get(address_of(tensor))
+        return cell if cell and tensor.untyped_storage().resizable() else None
+
+    def _is_outside(self, tensor: Any) -> bool:
+        return self._own(tensor) is None and address_of(tensor) not in self._trusted
+
+    def _value_of(self, tensor: Any) -> Value:
+        address = address_of(tensor)
+        if (cell := self._cells.get(address)) and cell.value:
+            return cell.value
+        if (value := self._read.get(address)) is None:
+            value = self._read[address] = Value(tensor.untyped_storage(), _witness_of(tensor))
+            if cell:
+                self._offered(value, tensor.dtype)
+        return value
+
+    def _offered(self, value: Value, dtype: Any) -> Value:
+        if self._outer_hooks and value.storage.nbytes():
+            value.hand_to(self._outer_hooks, dtype)
+        return value
+
+    def _follow(self, storage: Any, value: Value | None) -> Cell:
+        address, cells, read = storage._cdata, self._cells, self._read
+
+        def died(_: object) -> None:
+            cells.pop(address, None)
+            read.pop(address, None)
+
+        cell = cells[address] = Cell(weakref.ref(storage, died), value)
+        return cell
 
     def _before_write(self, tensor: Any, successor: Value | None) -> None:
         """Recipes go on with the old contents. Without a successor, the new ones are kept."""
-        if (address := _address(tensor)) is None:
-            return
-        self._written.add(address)
-        if (old := self._kept.pop(address, None)) is not None:
-            old.detach_from_user()
-        if successor is None:
-            self._keep(tensor)
-        elif (cell := self._dropped.get(address)) is not None:
-            cell.value = successor
-        else:
-            self._drop(tensor.untyped_storage(), successor)
+        self._trusted.note_written(address := address_of(tensor))
+        if (old := self._read.pop(address, None)) is not None:
+            old.detach_from(tensor.untyped_storage())
+        if cell := self._cells.get(address):
+            if successor:
+                cell.value = successor
+            elif cell.value:
+                self._keep(cell)
 
-    def _drop(self, storage: Any, value: Value) -> None:
-        address, dropped = storage._cdata, self._dropped
-        dropped[address] = _Cell(value, weakref.ref(storage, lambda _: dropped.pop(address, None)))
+    def _keep(self, cell: Cell) -> Cell:
+        """The old cell goes to the tensors that were saved from it, and holds the storage."""
+        cell.value = Value(storage := cell.storage())
+        kept = self._follow(storage, None)
+        kept.is_saved = cell.is_saved
+        return kept
 
-    def _keep(self, tensor: Any) -> None:
-        if (cell := self._dropped.pop(tensor.untyped_storage()._cdata, None)) is not None:
-            cell.value, cell.watch = Value(tensor.untyped_storage()), None
+    def _keep_if_unseen(self, tensor: Any, *, is_read: bool) -> Cell | None:
+        """The tensor's cell. It is kept if something that is no operator may have written to it."""
+        if (cell := self._cells.get(address_of(tensor))) is None or cell.value is None:
+            return cell
+        is_unseen = left_custom_function(tensor) or not tensor.untyped_storage().resizable()
+        return self._keep(cell) if is_unseen or (is_read and cell.value.is_blank) else cell
 
-    def _keep_if_unseen(self, tensor: Any, *, is_read: bool) -> _Cell | None:
-        """The tensor's cell, unless something that is no operator may have written to it."""
-        if (cell := self._dropped.get(_address(tensor) or 0)) is None:
-            return None
-        if (is_read and cell.value.is_blank) or left_custom_function(tensor):
-            self._keep(tensor)
-            return None
-        return cell
-
-    def _pack(self, tensor: Any) -> _Saved:
-        if not _is_plain(tensor):
-            return _Saved(tensor, None)
-        with torch._C._DisableTorchDispatch():
-            return _Saved(tensor, self._keep_if_unseen(tensor, is_read=True))
+    def _pack(self, tensor: Any) -> saved.Saved:
+        self._is_packing = True
+        try:
+            with torch._C.DisableTorchFunction():
+                self._trusted.note_saved(address_of(tensor))
+                if cell := self._keep_if_unseen(tensor, is_read=True):
+                    cell.is_saved = True
+                    if cell.value:
+                        with torch._C._DisableTorchDispatch():
+                            return saved.Dropped(tensor, cell)
+                if self._outer_hooks is None:
+                    return saved.Kept(tensor)
+            return saved.HandedOn(tensor, self._outer_hooks)
+        finally:
+            self._is_packing = False
 
     def _seal(self) -> None:
-        """From now on writes are unseen, so each input of a recipe must stay as it is."""
-        if rewritten := self._written.intersection(self._kept):
-            # A buffer that this pass changed will be changed by the next, perhaps before backward.
-            state = chain(self._root.buffers(), self._root.parameters())
-            for address in rewritten.intersection(map(_address, state)):
-                self._kept.pop(address).detach_from_user()
-        for value in list(self._kept.values()):
+        """From now on writes are unseen. The user may change what autograd has not saved."""
+        for address, value in list(self._read.items()):
+            if (cell := self._cells.get(address)) and not cell.is_saved:
+                storage = cell.storage()
+                if value.unpack or torch._C._storage_Use_Count(address) > _PYTHON_AND_WITNESS:
+                    value.detach_from(storage)
             if value.witness is not None:
                 value.version = value.witness._version
+
+
+def _fresh(results: Any, arguments: list[Any]) -> list[tuple[int, Any]]:
+    """The results with storages of their own, each with its position."""
+    known, fresh = {0, *map(address_of, arguments)}, []
+    for at, result in enumerate(tensors_in(results)):
+        if (address := address_of(result)) not in known:
+            known.add(address)
+            fresh.append((at, result))
+    return fresh
+
+
+def _storage_bytes(tensors: list[Any]) -> int:
+    return sum(each.untyped_storage().nbytes() for each in tensors)
 
 
 def _value_from(recipe: Recipe) -> Value:
@@ -221,36 +281,9 @@ def _value_from(recipe: Recipe) -> Value:
     return value
 
 
-def _is_plain(tensor: Any) -> bool:
-    """Whether a storage and a layout are all there is to it."""
-    return (
-        type(tensor) in _PLAIN_TYPES
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
-    )
-
-
-def _address(tensor: Any) -> int | None:
-    if type(tensor) not in _PLAIN_TYPES or tensor.layout is not torch.strided:
-        return None
-    storage = tensor.untyped_storage()
-    return int(storage._cdata) if storage.nbytes() else None
-
-
 def _witness_of(tensor: Any) -> Any:
     """Holding the tensor itself could tie its graph into a cycle that nothing collects."""
     if tensor.is_inference():
         return None
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
         return tensor.detach()
-
-
-def _default_generator(device: Any) -> Any:
-    if device.type == "cpu":
-        return torch.default_generator
-    backend = torch.get_device_module(device)
-    if device.type == "mps":
-        return backend._get_default_mps_generator()
-    backend.init()
-    index = backend.current_device() if device.index is None else device.index
-    return backend.default_generators[index]

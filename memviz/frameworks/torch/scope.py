@@ -22,21 +22,20 @@ _here = threading.local()
 class Scope:
     """Follows one forward pass. Keys count within a module, so a change elsewhere moves none."""
 
-    def __init__(self, root: Any) -> None:
-        self._paths = {id(module): path for path, module in root.named_modules()}
-        self._stack = [""]
+    def __init__(self, root: Any, path: str = "") -> None:
+        self.paths = {id(module): name for name, module in root.named_modules(prefix=path)}
+        self._stack = [path]
         self._seen: Counter[str] = Counter()
-        self._differentiated: list[str] = []
         self._thread = threading.get_ident()
+        self.keys: list[str] = []
+        self.differentiated: list[str] = []
+        """The keys of the operators that gradients pass through."""
+        self.weighted = 0, 0
+        """How long those two lists were after the last operator that read a weight."""
 
     @property
     def path(self) -> str:
         return self._stack[-1]
-
-    @property
-    def execution(self) -> str:
-        """A digest of the operators that gradients pass through."""
-        return digest(self._differentiated)
 
     def next_key(self, traits: Traits, tensors: list[Any]) -> str:
         kind = traits.kind
@@ -46,8 +45,11 @@ class Scope:
         family = f"{self._stack[-1]}:{kind}" if tracked else f"{self._stack[-1]}:untracked {kind}"
         key = f"{family}#{self._seen[family]}"
         self._seen[family] += 1
+        self.keys.append(key)
         if tracked and kind not in _COME_AND_GO and any(each.requires_grad for each in tensors):
-            self._differentiated.append(key)
+            self.differentiated.append(key)
+        if tracked and any(map(_is_weight, tensors)):
+            self.weighted = len(self.keys), len(self.differentiated)
         return key
 
     @contextmanager
@@ -62,7 +64,7 @@ class Scope:
 
     def _enter(self, module: Any, _: Any) -> None:
         if threading.get_ident() == self._thread:
-            self._stack.append(self._paths.get(id(module), self._stack[-1]))
+            self._stack.append(self.paths.get(id(module), self._stack[-1]))
 
     def _leave(self, *_: Any) -> None:
         if threading.get_ident() == self._thread and len(self._stack) > 1:
@@ -82,11 +84,19 @@ def plans_are_off() -> bool:
     return getattr(_here, "plans_off", False)
 
 
-def fingerprint_of(root: Any, execution: str = "") -> Fingerprint:
+def may_be_absent(key: str) -> bool:
+    return key.rpartition(":")[2].partition("#")[0] in _COME_AND_GO
+
+
+def _is_weight(tensor: Any) -> bool:
+    return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
+
+
+def fingerprint_of(root: Any) -> Fingerprint:
     """Of the tree of modules, which is known before anything runs."""
     tree = [(path, type(module).__name__) for path, module in root.named_modules()]
     kinds = Counter(kind for _, kind in tree)
-    return Fingerprint(tuple(sorted(kinds.items())), digest(tree), execution)
+    return Fingerprint(tuple(sorted(kinds.items())), digest(tree))
 
 
 def path_of(key: str) -> str:

@@ -175,6 +175,14 @@ def _cpu_product(call: Call) -> Phases:
     return (nbytes,) if nbytes else ()
 
 
+def _cpu_arithmetic(call: Call) -> Phases:
+    """An operand of a narrower dtype is converted as a whole. CUDA converts as it reads."""
+    operands, result = list(tensors_in(call.args)), next(tensors_in(call.results))
+    narrower = [each for each in operands if each.ndim and each.dtype != result.dtype]
+    nbytes = sum(each.numel() * result.itemsize for each in narrower)
+    return (nbytes,) if nbytes else ()
+
+
 def _cuda_convolution(call: Call) -> Phases:
     """cuDNN's tensor-core kernels work with channels last, and convert what is not."""
     conv = _Convolution.of(call)
@@ -203,6 +211,7 @@ def _size(tensor: Any) -> int:
 
 
 _CPU_RULES: dict[str, Callable[[Call], Phases]] = {
+    **dict.fromkeys(["add", "div", "maximum", "minimum", "mul", "sub"], _cpu_arithmetic),
     "addmm": _cpu_product,
     "attention": _cpu_attention,
     "attention_backward": _cpu_attention,

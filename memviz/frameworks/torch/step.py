@@ -5,7 +5,6 @@ import math
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,8 @@ from memviz.core.patterns import select
 from memviz.core.topology import Role
 from memviz.core.workload import Workload
 from memviz.frameworks.torch.inputs import Inputs, dtype_named
-from memviz.frameworks.torch.planned import unwrapped
+from memviz.frameworks.torch.operators import tensors_within
+from memviz.frameworks.torch.planned import module_and_method, unwrapped
 
 Maker = Callable[[Any, list[int], Any], Any]
 """Makes the stand-in for a tensor, given the shape and dtype that it is to have."""
@@ -30,11 +30,12 @@ Maker = Callable[[Any, list[int], Any], Any]
 
 class Step:
     def __init__(self, workload: Workload) -> None:
-        self.workload, self.module = workload, unwrapped(workload.model)
+        module, self.method = module_and_method(workload.model)
+        self.workload, self.module = workload, unwrapped(module)
         self.name = workload.name or type(self.module).__name__
         if workload.loss is not None and not callable(workload.loss):
             raise ModelError("The loss must be a function that takes the model's output.")
-        self.inputs = Inputs(workload, self.module)
+        self.inputs = Inputs(workload, self.module, self.method or "forward")
         self.batch = workload.batch or self.inputs.batch
         self.weights = dict(self.module.named_parameters())
         if any(map(torch.nn.parameter.is_lazy, self.module.state_dict(keep_vars=True).values())):
@@ -46,6 +47,10 @@ class Step:
         self.dtype: str = workload.dtype or next(floats, "float32").removeprefix("torch.")
         placed = (each.device for each in tensors if not each.is_meta)
         self.device: str = workload.device or device_kind(next(placed, "cpu"))
+
+    def entry(self, module: Any) -> Any:
+        """What the step calls on the module, or on a planned form of it."""
+        return getattr(module, self.method) if self.method else module
 
 
 class StandIns:
@@ -179,18 +184,6 @@ def checked_loss(loss: Any) -> Any:
             "give training=False."
         )
     return loss
-
-
-def tensors_within(output: Any) -> list[Any]:
-    """In containers and dataclasses, however nested."""
-    found = []
-    for leaf in pytree.tree_leaves(output):
-        if isinstance(leaf, torch.Tensor):
-            found.append(leaf)
-        elif is_dataclass(leaf) or isinstance(leaf, Mapping):
-            parts = leaf if isinstance(leaf, Mapping) else getattr(leaf, "__dict__", {})
-            found += tensors_within(list(parts.values()))
-    return found
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """From a workload to its Graph, by running the step on fake tensors."""
 
+import re
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -20,10 +21,10 @@ from memviz.frameworks.sketch import Sketch, graph_from
 from memviz.frameworks.torch import fakes
 from memviz.frameworks.torch.backward import Backward
 from memviz.frameworks.torch.constants import NEEDS_VALUES, FakeStep
+from memviz.frameworks.torch.departures import Run
 from memviz.frameworks.torch.ledger import Ledger
 from memviz.frameworks.torch.planned import plan_within
 from memviz.frameworks.torch.recorder import Recorder
-from memviz.frameworks.torch.scope import fingerprint_of
 from memviz.frameworks.torch.step import (
     StandIns,
     Step,
@@ -34,7 +35,9 @@ from memviz.frameworks.torch.step import (
 )
 
 _NEEDS_A_REAL_RUN = (*NEEDS_VALUES, fake_tensor.UnsupportedOperatorException)
-_SIGNS_OF_VALUES = ("numpy() is not supported", "data pointer", "meta tensor", "data-dependent")
+_SIGNS_OF_VALUES = re.compile(
+    r"numpy\(\) is not supported|data pointer|meta tensor|data is not allocated|data-dependent"
+)
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 
 
@@ -53,8 +56,7 @@ def trace(workload: Workload) -> Graph:
         device=step.device,
     )
     if own_plan := plan_within(step.module):
-        topology = graph.topology
-        pairs = zip(topology.keys, topology.recomputable, strict=True)
+        pairs = zip(graph.topology.keys, graph.recomputable, strict=True)
         return replace(graph, own_plan=own_plan.intersection(key for key, may in pairs if may))
     return graph
 
@@ -76,21 +78,24 @@ def _sketch(step: Step, batch: int) -> Sketch:
 
 def _record(stand_ins: StandIns, fake: FakeStep | None) -> Sketch:
     step, ledger = stand_ins.step, Ledger(stand_ins.step)
-    recorder = Recorder(step.module, ledger, fakes.KERNELS if fake else {})
-    backward = Backward(recorder, accumulate=step.workload.accumulate)
+    run = None
 
     def model(*args: Any, **kwargs: Any) -> Any:
-        output = step.module(*args, **kwargs)
+        nonlocal run
+        output = step.entry(step.module)(*args, **kwargs)
         recorder.end_model()
+        run = Run.of(recorder.scope, output)
         return output
 
     with stand_ins.in_place():
+        recorder = Recorder(step.module, ledger, fakes.KERNELS if fake else {})
+        backward = Backward(recorder, accumulate=step.workload.accumulate)
         for entry in stand_ins.entries:
             recorder.declare(*entry)
         stand_ins.on_entry = recorder.declare
         with fake.mode if fake else nullcontext(), fake or nullcontext(), recorder.recording():
             loss = stand_ins.loss(model)
-            if ledger.is_empty:
+            if not len(ledger):
                 raise ModelError(f"{step.name} computes nothing from these inputs.")
             recorder.end_forward()
             if step.workload.training:
@@ -104,7 +109,9 @@ def _record(stand_ins: StandIns, fake: FakeStep | None) -> Sketch:
             values = [recorder.declare(name, Role.PARAMETER, weight) for name, weight in trained]
             for name, weight in trained if step.workload.accumulate else ():
                 ledger.resident(f"{name}.grad", Role.PARAMETER_GRADIENT, weight)
-    return ledger.sketch(results, values, fingerprint_of(step.module, recorder.execution))
+    assert run is not None
+    fingerprint = run.fingerprint(step.module, step.method, recorder.scope.keys)
+    return ledger.sketch(results, values, fingerprint, recorder.calls.finished())
 
 
 @contextmanager
@@ -115,10 +122,15 @@ def _explained(step: Step, batch: int) -> Iterator[None]:
         raise
     except Exception as error:
         where, said = _line_of(error), str(error).strip().partition("\n")[0][:300]
-        if isinstance(error, _NEEDS_A_REAL_RUN) or any(sign in said for sign in _SIGNS_OF_VALUES):
+        if isinstance(error, _NEEDS_A_REAL_RUN) or _SIGNS_OF_VALUES.search(said):
             raise ModelError(
                 f"{step.name} needs the values in a tensor ({said}){where}, and fake tensors have "
                 "none. Give real=True (or --real) to trace a real run on these inputs."
+            ) from error
+        if "new Tensor subclass" in said:
+            raise ModelError(
+                f"{step.name} makes a tensor subclass{where}, which a fake tensor cannot become. "
+                "Give real=True (or --real) to trace a real run on these inputs."
             ) from error
         subject = step.name if batch == step.batch else f"at batch {batch} it"
         raise ModelError(f"{subject} fails{where}: {type(error).__name__}: {said}") from error

@@ -20,9 +20,9 @@ from memviz.core.workload import Workload
 from memviz.frameworks import worker
 from memviz.frameworks.torch import planned
 from memviz.frameworks.torch.meters import peak_bytes
-from memviz.frameworks.torch.operators import tensors_in, traits_of
+from memviz.frameworks.torch.operators import tensors_in, tensors_within, traits_of
 from memviz.frameworks.torch.scope import Scope, inner_plans_off
-from memviz.frameworks.torch.step import StandIns, Step, checked_loss, real_on, tensors_within
+from memviz.frameworks.torch.step import StandIns, Step, checked_loss, real_on
 from memviz.frameworks.trial import STEP, WORKSPACE, Observation, OutOfMemoryError, Trial
 
 _OPTIMIZERS: dict[str, Callable[..., Any]] = {
@@ -49,7 +49,7 @@ class _Trainer:
         self._stand_ins, self._workload = stand_ins, stand_ins.step.workload
         self.model = stand_ins.step.module
         if trial.plan.recomputed:
-            self.model = planned.apply(self.model, trial.plan)
+            self.model = planned.apply(self.model, trial.plan.as_applied())
         self._is_planned = bool(trial.plan.recomputed)
         self.weights = [each for each in self.model.parameters() if each.requires_grad]
         copies = self._workload.master_weights
@@ -69,7 +69,7 @@ class _Trainer:
 
     def forward_and_backward(self) -> None:
         with nullcontext() if self._is_planned else inner_plans_off():
-            loss = self._stand_ins.loss(self.model)
+            loss = self._stand_ins.loss(self._stand_ins.step.entry(self.model))
         if self._workload.training:
             checked_loss(loss).backward()
         self.losses += map(_as_array, tensors_within(loss))
@@ -125,13 +125,14 @@ def _train(workload: Workload, trial: Trial) -> Iterator[Observation | None]:
             reserved = max(reserved, torch.cuda.max_memory_reserved())
         process_bytes = held_bytes(trial.device) - idle
 
-        np.savez(trial.folder / "loss", *trainer.losses)
-        for name, tensors in {
-            "gradient": [each.grad for each in trainer.weights if each.grad is not None],
-            "weight": trainer.weights,
-            "statistics": list(trainer.model.buffers()),
+        trial.leave("loss", (("", each) for each in trainer.losses))
+        weights = [(n, each) for n, each in trainer.model.named_parameters() if each.requires_grad]
+        for kind, tensors in {
+            "gradient": [(name, each.grad) for name, each in weights],
+            "weight": weights,
+            "statistics": trainer.model.named_buffers(),
         }.items():
-            np.savez(trial.folder / name, *map(_as_array, tensors))
+            trial.leave(kind, ((n, x if x is None else _as_array(x)) for n, x in tensors))
     versions = {"torch": str(torch.__version__)}
     yield Observation(allocated, process_bytes, times[trial.warmup :], versions, reserved)
 
@@ -158,7 +159,7 @@ def _time_operators(workload: Workload, trial: Trial) -> Iterator[dict[str, floa
         for _ in range(1 + trial.steps):
             scope = Scope(stand_ins.step.module)
             with scope.following(), _Stopwatch(scope, device, seconds):
-                stand_ins.loss(stand_ins.step.module)
+                stand_ins.loss(stand_ins.step.entry(stand_ins.step.module))
     yield {key: statistics.median(times[1:] or times) for key, times in seconds.items()}
 
 

@@ -1,0 +1,59 @@
+"""Saved-tensor hooks that get along with other people's, and with `torch.func`."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+_autograd = torch._C._autograd
+_disable_hooks = torch.autograd.graph.disable_saved_tensors_hooks
+
+
+class Hooks(NamedTuple):
+    pack: Callable[[Any], Any]
+    unpack: Callable[[Any], Any]
+
+
+def present_hooks() -> Hooks | None:
+    found = _autograd._top_saved_tensors_default_hooks(False)
+    return Hooks(*found) if found else None
+
+
+def inside_transform() -> bool:
+    """Whether this is a call from `torch.func`, or from elsewhere that forbids hooks."""
+    is_wrapped = torch._C._functorch.peek_interpreter_stack() is not None
+    return is_wrapped or not _autograd._saved_tensors_hooks_is_enabled()
+
+
+_ours: list[Hooks] = []
+_lock = threading.Lock()
+
+
+@contextmanager
+def saving_through(hooks: Hooks) -> Iterator[None]:
+    """`torch.func.grad` refuses to run under any hooks, so these step aside while it does."""
+    with _lock:
+        _ours.append(hooks)
+        torch.autograd.graph.disable_saved_tensors_hooks = _stepping_aside
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(*hooks):
+            yield
+    finally:
+        with _lock:
+            _ours.remove(hooks)
+            if not _ours:
+                torch.autograd.graph.disable_saved_tensors_hooks = _disable_hooks
+
+
+@contextmanager
+def _stepping_aside(message: str) -> Iterator[None]:
+    if is_ours := (hooks := present_hooks()) in _ours:
+        _autograd._pop_saved_tensors_default_hooks()
+    try:
+        with _disable_hooks(message):
+            yield
+    finally:
+        if hooks and is_ours:
+            _autograd._push_saved_tensors_default_hooks(*hooks)

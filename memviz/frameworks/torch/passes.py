@@ -1,0 +1,129 @@
+"""Starting a replay for each call of a planned module, and saying where the plan has no effect."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from memviz.core.errors import DepartureWarning, warn
+from memviz.core.plan import Plan
+from memviz.frameworks.torch.departures import Run, missing_from
+from memviz.frameworks.torch.hooks import inside_transform, present_hooks
+from memviz.frameworks.torch.replay import Replay
+from memviz.frameworks.torch.scope import inner_plans_off, plans_are_off
+
+Method = Callable[..., Any]
+
+_STILL_RIGHT = "The results are right, but the memory may differ from the prediction."
+_here = threading.local()
+
+
+class Passes:
+    """Of all the modules that one call of `apply` has given. Each thing is said once."""
+
+    def __init__(self, plan: Plan, name: str) -> None:
+        self._plan, self._name = plan, name
+        self._said: set[str] = set()
+
+    def whole(self, module: Any, method: Method, args: Any, kwargs: Any, is_compiled: bool) -> Any:
+        """Run the method that the plan was made for."""
+        if inside_transform():
+            self._say(f"Inside torch.func the plan of {self._name} has no effect.")
+            with inner_plans_off():
+                return method(module, *args, **kwargs)
+        replay = self._replay(module, "", is_compiled)
+        with replay.running():
+            result = method(module, *args, **kwargs)
+        if departure := Run.of(replay.scope, result).departure_from(self._plan, replay.scope.keys):
+            self._say(
+                f"{self._name} ran other operators than its plan was made for (another branch, "
+                f"mode, device or autocast setting): it {departure}. {_STILL_RIGHT} Trace the step "
+                "as you run it, and plan that."
+            )
+        return result
+
+    def by_submodule(
+        self, module: Any, method: Method, args: Any, kwargs: Any, is_compiled: bool
+    ) -> Any:
+        """Run another method. Each submodule that it calls follows its own part of the plan."""
+        if getattr(_here, "module", None) is module:
+            return method(module, *args, **kwargs)
+        watch = _Watch(module, lambda child, path: self._replay(child, path, is_compiled))
+        before, _here.module = getattr(_here, "module", None), module
+        try:
+            with (
+                register_module_forward_pre_hook(watch.enter),
+                register_module_forward_hook(watch.leave, always_call=True),
+                watch.running,
+            ):
+                result = method(module, *args, **kwargs)
+        finally:
+            _here.module = before
+        if watch.keys and not watch.saw_whole and (missing := missing_from(self._plan, watch.keys)):
+            self._say(
+                f"{self._name}.{method.__name__} is not what the plan was made for: it {missing}. "
+                f"{_STILL_RIGHT} To plan this method, trace `model.{method.__name__}`."
+            )
+        return result
+
+    def _replay(self, module: Any, path: str, is_compiled: bool) -> Replay:
+        if is_compiled or any(map(_is_compiled, module.modules())):
+            self._say(
+                f"Under its plan {self._name} runs eagerly, so torch.compile does nothing for it."
+            )
+        if self._plan.shortfall:
+            self._say(self._plan.shortfall)
+        return Replay(module, self._plan.replayed, path)
+
+    def _say(self, message: str) -> None:
+        if message not in self._said and (self._plan.recomputed or self._plan.shortfall):
+            self._said.add(message)
+            warn(message, DepartureWarning)
+
+
+class _Watch:
+    """Runs each outermost call of a submodule under a replay."""
+
+    def __init__(self, root: Any, replay_of: Callable[[Any, str], Replay]) -> None:
+        self._root, self._replay_of, self._thread = root, replay_of, threading.get_ident()
+        self._paths: dict[int, str] = {}
+        self._replay: Replay | None = None
+        self._depth = 0
+        self.running = ExitStack()
+        self.keys: list[str] = []
+        self.saw_whole = False
+
+    def enter(self, module: Any, _: Any) -> None:
+        if threading.get_ident() != self._thread:
+            return
+        self._depth += self._replay is not None
+        self.saw_whole |= module is self._root
+        if self._replay is None and not plans_are_off() and _may_replay():
+            self._paths = self._paths or {id(each): p for p, each in self._root.named_modules()}
+            if path := self._paths.get(id(module)):
+                self._replay = self._replay_of(module, path)
+                self.running.enter_context(self._replay.running())
+
+    def leave(self, *_: Any) -> None:
+        if threading.get_ident() != self._thread or self._replay is None:
+            return
+        if self._depth:
+            self._depth -= 1
+        else:
+            self.keys += self._replay.scope.keys
+            self._replay = None
+            self.running.close()
+
+
+def _may_replay() -> bool:
+    """Not under a checkpoint, in either of its runs: they must save the same tensors."""
+    hooks = present_hooks()
+    is_checkpointed = hooks and getattr(hooks.pack, "__module__", "") == "torch.utils.checkpoint"
+    return torch.is_grad_enabled() and not is_checkpointed and not inside_transform()
+
+
+def _is_compiled(module: Any) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules

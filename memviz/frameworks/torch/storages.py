@@ -1,0 +1,109 @@
+"""The bytes behind tensors: which of them can be followed, and which may be taken as unchanged."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from memviz.core.units import MIB
+
+LARGE_FROZEN_BYTES = MIB
+"""Copying frozen weights larger than this would double a fine-tuned model."""
+_ALIGNMENT = 64
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+class Layout(NamedTuple):
+    """How a tensor lies in its storage."""
+
+    dtype: Any
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_conj: bool = False
+    is_neg: bool = False
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Layout":
+        place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return cls(tensor.dtype, *place, tensor.is_conj(), tensor.is_neg())
+
+    def over(self, storage: Any) -> Any:
+        blank = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return self.flagged(blank.set_(storage, self.offset, self.shape, self.strides))
+
+    def flagged(self, tensor: Any) -> Any:
+        tensor = tensor.conj() if self.is_conj else tensor
+        return tensor._neg_view() if self.is_neg else tensor
+
+
+def dispatches_itself(kind: Any) -> bool:
+    """Whether a subclass runs operators in its own way, on tensors that it holds."""
+    return kind.__torch_dispatch__ is not _NO_DISPATCH and not issubclass(kind, FakeTensor)
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether a storage and a layout are all there is to it."""
+    return bool(
+        tensor.layout is torch.strided
+        and not dispatches_itself(type(tensor))
+        and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def address_of(tensor: Any) -> int:
+    """Zero for a tensor without bytes of its own to follow."""
+    if not is_plain(tensor) or not (storage := tensor.untyped_storage()).nbytes():
+        return 0
+    return int(storage._cdata)
+
+
+def extent(tensor: Any) -> int:
+    """The elements from its first to its last, which is what a copy with its strides takes."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((length - 1) * stride for length, stride in steps) if tensor.numel() else 0
+
+
+def private_copy(tensor: Any) -> tuple[Any, Layout]:
+    """A storage and a layout. Strides and alignment stay, since kernels are chosen by them."""
+    layout = Layout.of(tensor)
+    lead = layout.offset % max(_ALIGNMENT // tensor.itemsize, 1)
+    flat = Layout(tensor.dtype, layout.offset - lead, (lead + extent(tensor),), (1,))
+    copy = flat.over(tensor.untyped_storage()).clone()
+    return copy.untyped_storage(), layout._replace(offset=lead)
+
+
+class Trusted:
+    """The storages from outside a pass that are taken as unchanged until its backward.
+
+    They are the trainable weights, and large frozen ones that autograd itself has saved. Version
+    counters cannot vouch for the rest: `.data`, NumPy and BatchNorm do not advance them.
+    """
+
+    def __init__(self, root: Any) -> None:
+        self._storages: list[Any] = []
+        """Held, so that no address comes to mean another storage."""
+        self._trusted: set[int] = set()
+        self._once_saved: set[int] = set()
+        for module in root.modules():
+            # A replica of DataParallel keeps its weights under the second name.
+            for weight in vars(module).get("_former_parameters", module._parameters).values():
+                if weight is not None and (address := address_of(weight)):
+                    self._storages.append(weight.untyped_storage())
+                    if weight.requires_grad:
+                        self._trusted.add(address)
+                    elif weight.nbytes > LARGE_FROZEN_BYTES:
+                        self._once_saved.add(address)
+
+    def __contains__(self, address: int) -> bool:
+        return address in self._trusted
+
+    def note_saved(self, address: int) -> None:
+        if address in self._once_saved:
+            self._trusted.add(address)
+
+    def note_written(self, address: int) -> None:
+        """What this pass changes, the next will change too, and perhaps before backward."""
+        self._trusted.discard(address)
+        self._once_saved.discard(address)

@@ -1,0 +1,187 @@
+"""Exported checkpoints: the same training as without them, in the peak that is shown for them."""
+
+import copy
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch_networks import NETWORKS, Case, energy, measured_peak, residual
+from torch_quirks import LOOPS, NEED_A_REAL_RUN, QUIRKS, network, offloading, outcome, rows
+
+import memviz as mv
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+REFUSED = {
+    "renormalised": "uses 1.inner.weight, which the step changes",
+    "clipped weight": "uses 1.inner.weight, which the step changes",
+    "binarized weight": "replaces the `.data`",
+    "binarized after saving": "replaces the `.data`",
+    "slope inside": "is differentiated within the step",
+    "grad": "calls torch.func",
+}
+
+
+def trace(case, **options):
+    return mv.trace(case.module, case.inputs, loss=case.loss, **options)
+
+
+def exported(graph, plan):
+    names = {}
+    exec(mv.to_checkpoint_code(graph, plan), names)
+    return names["add_checkpoints"]
+
+
+def peak_with(case, add_checkpoints):
+    return case._replace(module=add_checkpoints(copy.deepcopy(case.module))).peak()
+
+
+@pytest.mark.parametrize("name", QUIRKS)
+def test_each_quirk_trains_the_same_in_every_loop_or_is_refused_by_name(name):
+    module = network(names := (name, name))
+    graph = mv.trace(module, (x := rows(module),), real=name in NEED_A_REAL_RUN)
+    if name in REFUSED:
+        with pytest.raises(mv.PlanError, match=f"cannot run 1 twice: it {REFUSED[name]}"):
+            exported(graph, mv.module_plan(graph, "1"))
+    plan = mv.module_plan(graph)
+    assert len(plan.segments) == (1 if name in REFUSED else 3)
+    add_checkpoints = exported(graph, plan)
+    for loop in (each for each in LOOPS if (each, name) != (offloading, "grad")):
+        plain, planned = (outcome(names, each, loop) for each in (lambda x: x, add_checkpoints))
+        torch.testing.assert_close(planned, plain, rtol=0, atol=0)
+    measured = measured_peak(lambda: add_checkpoints(module)(x).sum().backward())
+    assert 0.98 < mv.simulate(graph, plan).peak_bytes / measured < 1.1
+
+
+class Branches(nn.Module):
+    """A checkpoint holds all branches at once, where a replay makes one at a time."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.Parameter(torch.randn(4, 32, 256) / 16)
+
+    def forward(self, x):
+        return sum((x @ each).sin() @ each.T for each in self.weights).relu_()
+
+
+def branching():
+    return Case(nn.Sequential(*(Branches() for _ in range(3))), (torch.randn(2048, 32),), energy)
+
+
+def llama():
+    case = NETWORKS["llama"](1)
+    return case._replace(inputs=case.inputs | {"use_cache": False})
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: NETWORKS["unet"](1), branching, llama], ids=["unet", "branching", "llama"]
+)
+def test_the_peak_that_is_shown_is_the_peak_that_it_has(build):
+    plan = mv.module_plan(graph := trace(case := build()))
+    shown, measured = mv.simulate(graph, plan).peak_bytes, peak_with(case, exported(graph, plan))
+    assert shown == pytest.approx(measured, rel=0.02)
+    assert f"at batch {graph.batch}: {mv.format_size(shown)}." in mv.to_checkpoint_code(graph, plan)
+    assert measured < 0.8 * case.peak()
+    applied = case.peak(mv.apply(case.module, plan))
+    assert applied == pytest.approx(mv.simulate(graph, plan.as_applied()).peak_bytes, rel=0.02)
+    assert applied < 1.05 * shown
+
+
+def test_exported_code_needs_no_memviz_and_finds_the_modules_of_a_plan(tmp_path):
+    case = residual(8, 32, blocks=8)
+    graph = trace(case)
+    budget = int(0.7 * mv.simulate(graph).peak_bytes)
+    pairs = graph.select(["[1-4].*"]) & ~graph.select(["2.relu", "4.relu"])
+    mv.module_plan(graph).save(tmp_path / "plan.json")
+    for plan, segments in (
+        (tmp_path / "plan.json", [[str(n)] for n in range(1, 9)]),
+        (mv.module_plan(graph).as_applied(), [[str(n)] for n in range(1, 9)]),
+        (mv.module_plan(graph, budget=budget), [["1"], ["2"], ["3"], ["4"]]),
+        (graph.plan_for(pairs), [["1", "2"], ["3", "4"]]),
+    ):
+        assert "memviz" not in mv.to_checkpoint_code(graph, plan, tmp_path / "exported.py")
+        code = runpy.run_path(str(tmp_path / "exported.py"))
+        assert code["SEGMENTS"] == segments
+        measured = peak_with(case, code["add_checkpoints"])
+        assert measured == pytest.approx(mv.simulate(graph, plan).peak_bytes, rel=0.05)
+    with pytest.raises(mv.PlanError, match="does not recompute whole modules"):
+        mv.to_checkpoint_code(graph, graph.plan_for(graph.select("relu")))
+    with pytest.raises(mv.BudgetError, match="whole modules reaches"):
+        mv.module_plan(graph, budget="1MiB")
+
+
+def test_a_run_of_modules_keeps_their_hooks_and_those_without_operators():
+    def build():
+        torch.manual_seed(0)
+        normalized = nn.utils.spectral_norm(nn.Linear(16, 16))
+        middle = nn.Linear(8, 8), nn.Tanh(), nn.Flatten(), normalized, nn.SiLU(), nn.Linear(16, 4)
+        return nn.Sequential(nn.Linear(8, 8), *middle)
+
+    graph = mv.trace(build(), (x := torch.randn(4096, 2, 8),))
+    plan = graph.plan_for(graph.select(["1", "2", "4", "5"]))
+    assert "['1', '2', '3', '4', '5', '6']" in mv.to_checkpoint_code(graph, plan)
+    models = build(), exported(graph, plan)(build())
+    for model in models:
+        (model(x).square().sum() + model(x).sum()).backward()
+    gradients = ([each.grad for each in model.parameters()] for model in models)
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+def test_a_plan_that_checkpoints_follow_at_another_peak_says_so():
+    graph = trace(case := branching())
+    with pytest.warns(mv.DepartureWarning, match="whole segment at once") as caught:
+        add_checkpoints = exported(graph, mv.module_plan(graph).as_applied())
+    stated = mv.parse_size(str(caught[0].message).split("takes ")[1].split(" where")[0])
+    assert stated == pytest.approx(peak_with(case, add_checkpoints), rel=0.02)
+
+
+def test_a_cache_is_refused_with_the_way_out_and_the_plan_still_applies():
+    plan = mv.module_plan(graph := trace(case := NETWORKS["gpt2"](1)))
+    with pytest.raises(mv.PlanError, match=r"transformer.h.0 twice.*use_cache=False"):
+        mv.to_checkpoint_code(graph, plan)
+    measured = case.peak(mv.apply(case.module, plan))
+    assert measured == pytest.approx(mv.simulate(graph, plan).peak_bytes, rel=0.02)
+
+
+class Fused(nn.Linear):
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x.cos())
+            return x.sin()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * context.saved_tensors[0]
+
+    def forward(self, x):
+        return self.Sine.apply(self.Sine.apply(super().forward(x))) + x
+
+
+def test_apply_says_where_only_the_checkpoints_reach_the_peak():
+    case = Case(nn.Sequential(*(Fused(64, 64) for _ in range(8))), (torch.randn(2048, 64),), energy)
+    plan = mv.module_plan(graph := trace(case))
+    measured = peak_with(case, exported(graph, plan))
+    assert measured == pytest.approx(mv.simulate(graph, plan).peak_bytes, rel=0.05)
+    with pytest.warns(mv.DepartureWarning, match="only a checkpoint can run again"):
+        assert case.peak(mv.apply(case.module, plan)) > 1.5 * measured
+
+
+def test_a_weight_changed_before_backward_raises():
+    graph = trace(case := residual())
+    loss = case.loss(exported(graph, mv.module_plan(graph))(case.module)(*case.inputs))
+    with torch.no_grad():
+        case.module[1].last.bias.add_(1)
+    with pytest.raises(RuntimeError, match="inplace operation: a weight of 1"):
+        loss.backward()
+
+
+def test_a_graph_of_format_1_still_exports():
+    graph = mv.Graph.load(Path(__file__).parent / "samples/torch-graph-1.json.gz")
+    case = residual(8, 32)
+    plan = mv.module_plan(graph)
+    assert plan.segments == (("1",), ("2",), ("3",), ("4",))
+    measured = peak_with(case, exported(graph, plan))
+    assert measured == pytest.approx(mv.simulate(graph, plan).peak_bytes, rel=0.05)
