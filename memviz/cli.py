@@ -223,7 +223,7 @@ def measure(
     if out:
         result.save(out)
     if result.status != "ok":
-        print(f"memviz: {result.status}: {result.planned.problem}", file=sys.stderr)
+        print(f"memviz: {result.status}: {result.problem}", file=sys.stderr)
     fields = ("predicted_bytes", "measured_bytes", "gradient_error", "device")
     figures = {field: getattr(result, field) for field in fields}
     return Answer(f"{result!r}\n\n{result.reconcile()!r}", figures, int(result.status != "ok"))

@@ -1,7 +1,11 @@
 """Real training under a plan. Tests with a `device` run on the GPU under `make test-cuda`."""
 
 import os
+import random
+import re
 import signal
+import subprocess
+import sys
 import time
 
 import mxnet as mx
@@ -22,7 +26,7 @@ def errors(result):
 
 
 def assert_same_training(result):
-    assert result.planned.recompute > 0
+    assert (result.status, result.planned.recompute > 0) == ("ok", True)
     # cuDNN's sums are not ordered, so a GPU repeats itself only closely.
     assert max(errors(result)) <= (0 if result.device == "cpu" else 1e-3)
 
@@ -98,7 +102,29 @@ def test_the_comparison_notices_a_wrong_plan(monkeypatch):
         unguarded.setattr(marks, "why_pinned", lambda _: "")
         keys = marks.Outline.of(marks.Document.of(symbol)).keys.values()
         marked = mv.apply(symbol, mv.Plan(frozenset(keys)))
-    assert mv.measure(marked, ROWS, **QUICK).gradient_error > 0.01
+    with pytest.warns(mv.TrainingWarning, match="'noise', which draws random numbers"):
+        result = mv.measure(marked, ROWS, **QUICK)
+    assert (result.status, result.noise, result.gradient_error > 0.01) == ("differs", 0, True)
+    assert re.match(r"The plan changes training.* the gradient of \w+_(weight|bias)", repr(result))
+    assert result._repr_html_().index("changes training") < result._repr_html_().index("<table")
+    assert "changes training" in mv.plot.measurement(result).get_title("left")
+
+
+def test_values_that_are_not_finite_are_the_headline_and_fail_the_command(tmp_path):
+    mlp(lambda x: sym.log(-sym.square(x) - 1)).save(str(path := tmp_path / "net-symbol.json"))
+    words = ["measure", path, "--shape", "data=4,4", "--steps", "1", "--out", tmp_path / "run.json"]
+    done = subprocess.run([sys.executable, "-m", "memviz", *words], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stdout.startswith("Even without a plan, the loss is not finite")
+    assert mv.Measurement.load(tmp_path / "run.json").status == "not finite"
+
+
+def test_a_model_that_never_repeats_itself_is_not_blamed_on_its_plan():
+    symbol = mlp(custom("restless", factor=lambda: 1 + random.SystemRandom().random()))
+    graph = mv.trace(symbol, ROWS)
+    result = mv.measure(symbol, ROWS, graph.plan_for(graph.select("*")), **QUICK | {"steps": 9})
+    assert min(result.loss_error, result.noise) > 1e-4
+    assert result.status == "ok"
 
 
 def test_a_b_a_gives_the_same_a_and_each_result_is_saved(small, tmp_path):
@@ -116,13 +142,13 @@ def test_a_b_a_gives_the_same_a_and_each_result_is_saved(small, tmp_path):
     assert len(list(tmp_path.iterdir())) == 3
 
 
-def custom(name, misbehave=lambda: None):
+def custom(name, misbehave=lambda: None, factor=lambda: 2):
     """Defined on the spot, as in a notebook's cell."""
 
     class Double(mx.operator.CustomOp):
         def forward(self, is_train, req, in_data, out_data, aux):
             misbehave()
-            self.assign(out_data[0], req[0], 2 * in_data[0])
+            self.assign(out_data[0], req[0], factor() * in_data[0])
 
         def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
             self.assign(in_grad[0], req[0], 2 * out_grad[0])

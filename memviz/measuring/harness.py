@@ -1,6 +1,5 @@
 """`measure`: train with and without a plan, each in a fresh process, and compare."""
 
-import math
 import platform
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -9,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 from urllib.parse import quote
-
-import numpy as np
 
 from memviz.core.devices import Device
 from memviz.core.errors import DeviceError, EngineError, UsageError
@@ -21,8 +18,9 @@ from memviz.core.progress import Progress, progress_bar
 from memviz.core.units import format_size, parse_count
 from memviz.core.workload import Options
 from memviz.frameworks import dispatch
-from memviz.frameworks.trial import COMPARED, POOL, STEP, OutOfMemoryError, Trial
+from memviz.frameworks.trial import POOL, STEP, OutOfMemoryError, Trial
 from memviz.frameworks.worker import WorkerCrashError, WorkerTimeoutError
+from memviz.measuring.comparison import differences, first_not_finite
 from memviz.measuring.measurement import Measurement, Run, Status
 from memviz.models import open_workload
 from memviz.planning.allowance import Allowance
@@ -57,12 +55,13 @@ def measure(
     """Train on made-up data with and without the plan, and report memory, time and differences.
 
     A planned run that would not fit is refused. Out of memory, a crash or a time-out is reported in
-    the result's `status`. `Settings` lists the keywords, `device` first among them.
+    the result's `status`, and so is a plan that changes training. `Settings` lists the keywords,
+    `device` first among them.
     """
     if isinstance(inputs, Plan):
         inputs, plan = None, inputs
     bench = Bench(model, inputs, settings)
-    plan = bench.graph.plan if plan is None else as_plan(plan)
+    plan = bench.graph.plan if plan is None else as_plan(plan).as_applied()
     if refusal := bench.refusal(plan):
         raise DeviceError(refusal)
     [(_, measurement)] = bench.compare({"planned": plan})
@@ -99,7 +98,7 @@ def calibrate(model: Any, inputs: Any = None, **settings: Unpack[Settings]) -> G
     """The model's graph with each operator's measured time, so that plans minimise step time."""
     bench = Bench(model, inputs, settings | Settings(calibrate=True))
     [(_, result)] = bench.compare({"plain": Plan()})
-    if result.status != "ok":
+    if result.plain.status != "ok":
         raise DeviceError(
             f"Calibration needs a plain run ({result.status}). {result.plain.problem}"
         )
@@ -128,6 +127,8 @@ class Bench:
         self.trial = Trial(Plan(), device, warmup, steps, seed, Path(), timeout)
         self.workload = self.framework.settled(replace(workload, device=device.label))
         [self.graph] = dispatch.trace_all([self.workload])
+        self._noise: float | None = None
+        """How much two plain runs differ, once that has mattered."""
 
     def refusal(self, plan: Plan) -> str:
         """Why the plan would not fit on the device, if it would not."""
@@ -168,12 +169,27 @@ class Bench:
                     planned, folder = plain, Path(plain_folder)
                     if plan != Plan():
                         folder = Path(planned_folder)
-                        planned, its_versions = self._run(plan, folder, bar)
+                        planned, its_versions = self._run(plan.as_applied(), folder, bar)
                         versions = versions | its_versions
                     result = self._measurement(planned, plain, versions)
                     if planned.status == plain.status == "ok" and not self.graph.what_if:
-                        result = replace(result, **_errors(folder, Path(plain_folder)))
+                        result = self._compared(result, folder, Path(plain_folder), bar)
                 yield name, result
+
+    def _compared(self, result: Measurement, planned: Path, plain: Path, bar: Any) -> Measurement:
+        """A difference counts only beyond what the plain model shows against itself."""
+        found = differences(planned, plain)
+        errors: dict[str, Any] = {f"{kind}_error": each.error for kind, each in found.items()}
+        worst = max(found.values(), key=lambda each: each.error or 0)
+        where = found["gradient"].where if found["gradient"].error else worst.where
+        result = replace(result, **errors, largest_difference=where)
+        if result.status == "differs" and self._noise is None:
+            bar.total += self.trial.warmup + self.trial.steps
+            with tempfile.TemporaryDirectory(prefix="memviz-") as again:
+                if self._run(Plan(), Path(again), bar)[0].status == "ok":
+                    repeated = differences(Path(again), plain).values()
+                    self._noise = max(each.error or 0 for each in repeated)
+        return replace(result, noise=self._noise)
 
     def _run(self, plan: Plan, folder: Path, bar: Any) -> tuple[Run, dict[str, str]]:
         profile = simulate(self.graph, plan)
@@ -200,6 +216,7 @@ class Bench:
             process_bytes=seen.process_bytes,
             step_times=tuple(seen.step_times),
             reserved_bytes=seen.reserved_bytes,
+            not_finite=first_not_finite(folder),
         )
         return run, seen.versions
 
@@ -228,24 +245,3 @@ def _status(error: EngineError) -> Status:
         return "timed out"
     killed = isinstance(error, WorkerCrashError) and error.killed
     return "out of memory" if killed or isinstance(error, OutOfMemoryError) else "crashed"
-
-
-def _errors(planned: Path, plain: Path) -> dict[str, Any]:
-    return {
-        f"{name}_error": _error(planned / f"{name}.npz", plain / f"{name}.npz") for name in COMPARED
-    }
-
-
-def _error(planned: Path, plain: Path) -> float | None:
-    difference = scale = 0.0
-    with np.load(planned) as ours, np.load(plain) as theirs:
-        for name in theirs.files:
-            expected = theirs[name].astype(np.float64)
-            gap = float(np.abs(ours[name] - expected).max(initial=0))
-            if not math.isfinite(gap):
-                return None
-            difference, scale = (
-                max(difference, gap),
-                max(scale, float(np.abs(expected).max(initial=0))),
-            )
-    return difference / (scale or 1.0)

@@ -16,7 +16,12 @@ from memviz.core.units import MOST_BYTES, format_size
 from memviz.frameworks.trial import POOL, STEP, WORKSPACE
 
 Status = Literal["ok", "refused", "out of memory", "crashed", "timed out"]
+Verdict = Status | Literal["differs", "not finite"]
 Bytes = Annotated[int, msgspec.Meta(ge=-MOST_BYTES, le=MOST_BYTES)]
+
+_ROUNDING = {"cpu": 1e-4, "cuda": 1e-3}
+"""The relative difference that another order of summing may grow to within a few steps."""
+_BEYOND_NOISE = 10
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Run:
     step_times: tuple[float, ...] = ()
     reserved_bytes: Bytes | None = None
     """The most that a caching allocator took from the card, resident parts included."""
+    not_finite: str = ""
+    """The first of its values that is not finite, if one is."""
 
     @property
     def predicted_bytes(self) -> int:
@@ -119,10 +126,54 @@ class Measurement:
     """Why a card was passed over, if one was."""
     timing: Timing | None = None
     """Each forward operator's time, if it was calibrated. `graph.calibrated` takes it."""
+    largest_difference: str = ""
+    """Where it lies, such as "the gradient of fc.weight"."""
+    noise: float | None = None
+    """The largest error between two plain runs. The second is made only if the plan's is large."""
 
     @property
-    def status(self) -> Status:
-        return self.planned.status
+    def status(self) -> Verdict:
+        """`ok` only if the planned run finished, with finite values, and trained as the plain."""
+        if self.planned.status != "ok":
+            return self.planned.status
+        errors = self._errors().values()
+        if self.planned.not_finite or self.plain.not_finite or None in errors:
+            return "not finite"
+        allowed = max(_ROUNDING[self._kind], _BEYOND_NOISE * (self.noise or 0))
+        return "differs" if any(error and error > allowed for error in errors) else "ok"
+
+    @property
+    def problem(self) -> str:
+        """Unless the status is `ok`, a sentence or two that say what is wrong."""
+        if self.status == "not finite":
+            if where := self.plain.not_finite:
+                return f"Even without a plan, {where} is not finite, so the runs prove nothing."
+            where = self.planned.not_finite or "a value"
+            if self.plain.status != "ok":
+                return f"Under the plan {where} is not finite, and there is no plain run."
+            return f"The plan changes training: {where} is not finite. Do not train with it."
+        if self.status == "differs":
+            where = f", above all {self.largest_difference}" if self.largest_difference else ""
+            error = max(each or 0 for each in self._errors().values())
+            return (
+                f"The plan changes training: values differ from the plain run's{where}, by up to "
+                f"{error:.2g} of the largest. Do not train with it."
+            )
+        return self.planned.problem
+
+    @property
+    def _kind(self) -> str:
+        return "cpu" if self.device == "cpu" else "cuda"
+
+    def _errors(self) -> dict[str, float | None]:
+        if len(self.runs) == 1 or any(run.status != "ok" for run in self.runs.values()):
+            return {}
+        return {
+            "gradients": self.gradient_error,
+            "loss": self.loss_error,
+            "weights": self.weight_error,
+            "moving statistics": self.statistics_error,
+        }
 
     @property
     def predicted_bytes(self) -> int:
@@ -177,14 +228,22 @@ class Measurement:
         return open_record(read_json(path), path, "measurement", cls)
 
     def __repr__(self) -> str:
-        return "\n".join([self._heading(), repr(self.table()), *self._remarks()])
+        return "\n".join([*self._headline(), self._heading(), repr(self.table()), *self._remarks()])
 
     def _repr_html_(self) -> str:
         heading, *remarks = (
             f'<p class="tex2jax_ignore">{escape(line)}</p>'
             for line in [self._heading(), *self._remarks()]
         )
-        return heading + (self.table()._repr_html_() or "") + "".join(remarks)
+        headline = "".join(
+            '<p class="tex2jax_ignore" role="alert" style="color: var(--jp-error-color1, #c23b00); '
+            f'font-size: 1.15em"><strong>{escape(line)}</strong></p>'
+            for line in self._headline()
+        )
+        return headline + heading + (self.table()._repr_html_() or "") + "".join(remarks)
+
+    def _headline(self) -> list[str]:
+        return [self.problem] if self.status in ("differs", "not finite") else []
 
     def _heading(self) -> str:
         where = "the CPU" if self.device == "cpu" else f"the GPU {self.device}"
@@ -198,17 +257,13 @@ class Measurement:
             for name, run in self.runs.items()
             if run.status != "ok"
         ]
-        if len(self.runs) > 1 and not remarks:
-            errors = {
-                "gradients": self.gradient_error,
-                "loss": self.loss_error,
-                "weights": self.weight_error,
-                "moving statistics": self.statistics_error,
-            }
+        if errors := self._errors():
             listed = (
                 f"{name} {'not finite' if e is None else f'{e:.2g}'}" for name, e in errors.items()
             )
             remarks.append(f"Largest relative difference from the plain run: {', '.join(listed)}.")
+        if self.noise:
+            remarks.append(f"Two plain runs differ by {self.noise:.2g}.")
         if self.planned.predicted_slowdown is not None and self.slowdown is not None:
             remarks.append(
                 f"Extra time: predicted {self.planned.predicted_slowdown:.0%}, "

@@ -1,5 +1,7 @@
 """Plots that compare plans: the frontier, the strategies, and prediction against a real run."""
 
+import textwrap
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -114,6 +116,8 @@ def measurement(result: Measurement, *, ax: Axes | None = None) -> Axes:
     ax.set_yticks(rows, table.index)
     ax.set(xlim=(0, 1.3 * highest.max() / scale), ylim=(len(table) - 0.5, -0.5))
     ax.tick_params(axis="y", length=0)
+    if result.status in ("differs", "not finite"):
+        ax.set_title(textwrap.fill(result.problem, 100), size=8, weight="bold", loc="left")
     legend(ax)
     return ax
 
