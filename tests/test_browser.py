@@ -139,3 +139,31 @@ def test_a_second_explorer_measures_while_the_first_goes_on(page, explorer, resn
     expect(second.locator(".memviz-result")).to_contain_text(
         re.compile("measured on the .*gradients 0,", re.S)
     )
+
+
+UNSEEN_WRITE = """
+import torch, memviz as mv
+
+class Block(torch.nn.Linear):
+    def forward(self, x):
+        y = super().forward(x).sin().cos()
+        y.register_hook(lambda _: self.bias.data.add_(1).shape and None)
+        return y
+
+model, inputs = torch.nn.Sequential(*(Block(64, 64) for _ in range(4))), (torch.randn(256, 64),)
+mv.explore(model, inputs, mv.module_plan(mv.trace(model, inputs)), batch=256)
+"""
+
+
+def test_a_plan_that_changes_training_is_the_headline_of_its_measurement(lab):
+    page = lab.run(UNSEEN_WRITE)
+    explorer = page.locator(".memviz")
+    expect(explorer.locator("canvas[data-peak]")).to_have_count(1)
+    explorer.get_by_label("Find a layer").fill("2: copy of")  # only the checkpoints have it
+    explorer.get_by_label("Find a layer").press("Enter")
+    expect(explorer.locator(".memviz-tip")).to_contain_text("2: copy of its state")
+    explorer.get_by_role("button", name="Measure").click()
+    headline = explorer.locator(".memviz-result p").first
+    expect(headline).to_contain_text("The plan changes training", timeout=180_000)
+    expect(headline).to_have_attribute("role", "alert")
+    close(page)

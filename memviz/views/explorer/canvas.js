@@ -164,15 +164,22 @@ class Timeline {
     this.tip.style.translate = `${Math.max(left, 0)}px ${Math.max(y - height - 8, 0)}px`;
   }
 
+  // A tensor's name and type. The copies that checkpoints hold come after the graph's own tensors.
+  identity(tensor) {
+    const { tensors, types } = this.names;
+    return this.frame.copies[tensor - tensors.length] ?? [tensors[tensor], types[tensor]];
+  }
+
   describe(entry) {
     const { frame, names } = this;
     const [tensor, use, reader] = [frame.tensors[entry], frame.uses[entry], frame.readers[entry]];
+    const [name, type] = this.identity(tensor);
     const count = names.operators.length;
     const needer = reader >= count ? `recomputing ${names.operators[reader - count]}` : names.operators[reader];
     const unread = frame.ends[entry] === frame.steps ? "an output of the model" : "nothing reads it";
     return [
-      names.tensors[tensor],
-      `${frame.types[names.types[tensor]]}, ${formatSize(frame.bytes[entry])}`,
+      name,
+      `${frame.types[type]}, ${formatSize(frame.bytes[entry])}`,
       `steps ${frame.starts[entry]} to ${frame.ends[entry] - 1}`,
       `${names.uses[use].label}: ${reader < 0 ? unread : `needed until ${needer}`}`,
       use === GRADIENT ? "" : `Click to ${use === KEPT ? "drop and recompute" : "keep"} it`,
@@ -187,7 +194,7 @@ class Timeline {
 
   match() {
     const query = this.search.value.trim().toLowerCase();
-    const hits = (tensor) => this.names.tensors[tensor].toLowerCase().includes(query);
+    const hits = (tensor) => this.identity(tensor)[0].toLowerCase().includes(query);
     this.matches = query ? Uint8Array.from(this.frame.tensors, hits) : null;
     this.found.textContent = query ? `${this.matches.reduce((a, b) => a + b, 0)} found` : "";
   }

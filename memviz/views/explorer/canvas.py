@@ -43,6 +43,7 @@ class Canvas(anywidget.AnyWidget):  # type: ignore[misc]
     def show(self, exploration: Exploration) -> None:
         profile, pinned = exploration.profile, exploration.pinned
         lives, order = profile.lifetimes, geometry.stacking_order(profile)
+        traced = len(exploration.graph.tensors)
         # Twins count from the end of the operators, as in the schedule.
         nodes = profile.operators + profile.is_rerun * len(profile.graph.operators)
         readers = np.where(lives.last_readers == NOBODY, NOBODY, nodes[lives.last_readers])
@@ -55,6 +56,7 @@ class Canvas(anywidget.AnyWidget):  # type: ignore[misc]
             "room": exploration.room,
             "capacity": str(exploration.state.capacity),
             "types": [f"{format_shape(kind.shape)} {kind.dtype}" for kind in profile.graph.types],
+            "copies": [(each.name, each.type) for each in profile.graph.tensors[traced:]],
             "stages": [band._asdict() for band in geometry.stage_bands(profile)],
             "phases": [band._asdict() for band in geometry.phase_bands(profile)],
             "tensors": _column(lives.tensors[order], "i4"),

@@ -142,7 +142,7 @@ class Exploration:
     def set_plan(self, plan: Plan) -> None:
         """A plan from outside. It moves the sliders as far as they can express it."""
         segments = self._segments_of(plan)
-        if None in segments.values():
+        if None in segments.values() or plan.segments:
             line = (
                 "plan = graph.plan"
                 if plan == self.graph.plan

@@ -180,7 +180,7 @@ class Explorer(widgets.VBox):  # type: ignore[misc]
 
     def _on_canvas(self, _canvas: Canvas, message: dict[str, Any], _buffers: object) -> None:
         if message["kind"] == "toggle":
-            layer = self.exploration.graph.topology.producers[message["tensor"]]
+            layer = self.profile.graph.topology.producers[message["tensor"]]
             self._change(lambda: self.exploration.toggle(layer, keep=message["keep"]))
         elif not self._searching:  # the frontier is only worth its time once someone is looking
             self._searching = True
