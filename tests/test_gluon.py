@@ -1,6 +1,7 @@
 """A planned block against the original, in the loops that people write."""
 
 import random
+from types import SimpleNamespace
 
 import mxnet as mx
 import numpy as np
@@ -197,7 +198,7 @@ class Scripted(gluon.HybridBlock):
     def __init__(self, middle, inner=None):
         super().__init__()
         self.middle, self.inner, self.scale, self.calls = middle, inner, 1.0, []
-        self.dice = np.random.default_rng(0)
+        self.helper, self.dice = SimpleNamespace(), np.random.default_rng(0)
         self.first, self.last = nn.Conv2D(4, 1), nn.Conv2D(4, 1)
 
     def hybrid_forward(self, F, x):  # noqa: N803
@@ -225,7 +226,7 @@ def pausing(block, _, x):
 
 
 def stashing(block, _, x):
-    block.features = x
+    block.helper.features = x
     return x
 
 
@@ -286,20 +287,36 @@ def test_a_planned_block_follows_its_python_as_gluon_does(build):
     [
         (lambda: Scripted(pausing), r"exp\d+' runs under autograd.pause"),
         (lambda: Scripted(inner, nn.PReLU()), r"PReLU slope in 'prelu\d+_fwd'"),
-        (lambda: Scripted(stashing), "leaves a result in `features`"),
+        (
+            lambda: Scripted(lambda _, f, x: f.SoftmaxOutput(x, f.ones_like(x), out_grad=True)),
+            "another gradient with out_grad",
+        ),
+        (lambda: Scripted(inner, hybridized(nn.PReLU())), "PReLU slope"),
+        (lambda: Scripted(lambda _, f, x: f.broadcast_mul(x, x[0:1])), "is indexed"),
+        (lambda: Scripted(stashing), "leaves a result in `helper`"),
         (hooked, r"conv\d+' has a forward hook"),
         (
             lambda: Scripted(lambda block, _, x: x.exp() if random.random() < 0.5 else x),
             "0 exp where this one has 1",
         ),
     ],
-    ids=["pause", "prelu", "stash", "hook", "depth"],
+    ids=["pause", "prelu", "softmax", "hybridized prelu", "index", "stash", "hook", "depth"],
 )
 def test_a_block_that_cannot_be_followed_trains_the_same_and_says_why_once(build, cause):
     with pytest.warns(mv.DepartureWarning, match=cause) as caught:
         planned = two_steps_at_once(build, True)
     assert [each.filename for each in caught] == [__file__]
     np.testing.assert_allclose(planned, two_steps_at_once(build, False), 1e-3, 1e-4)
+
+
+def test_hybridizing_later_freezes_the_block_as_it_is_then():
+    (block := scaled()).initialize()
+    planned, x = mv.apply(block, mv.Plan()), images(0, mx.cpu())
+    with autograd.record():
+        planned(x).backward()
+        block.scale = 3.0
+        planned.hybridize()
+        np.testing.assert_allclose(planned(x).asnumpy(), block(x).asnumpy(), atol=1e-6)
 
 
 def test_a_block_that_tells_arrays_from_symbols_is_warned_of():

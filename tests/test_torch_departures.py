@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch_networks import NETWORKS, measured_peak
 
@@ -86,7 +87,50 @@ def test_a_method_that_leaves_out_planned_operators_names_them():
     planned = mv.apply(model, graph.plan_for(graph.select(["net.1", "tanh"])))
     message = said(lambda: planned.training_step((X, Y), 0))
     assert "never runs the planned tanh#0" in message
-    assert "trace `model.training_step`" in message
+    assert "Task.training_step is not what the plan was made for" in message
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Task().net)
+
+    def forward(self, x):
+        return self.encode(x)
+
+    def encode(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def two_views(self, x):
+        assert self.layers
+        return self.encode(x).sum() + self.encode(2 * x).sum()
+
+    def whole_step(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        x.sum().backward()
+
+
+def test_layers_that_a_method_calls_one_by_one_follow_the_plan_or_say_so():
+    graph = mv.trace(model := Layers(), (X,))
+    planned = mv.apply(model, plan := least(graph))
+    promised = mv.simulate(graph, plan).peak_bytes
+    assert peak(model, lambda: planned.encode(X).sum()) == pytest.approx(promised, rel=0.02)
+    assert peak(model, lambda: planned.two_views(X)) < 2 * promised
+    assert "one by one" in said(lambda: planned.whole_step(X))
+
+
+@pytest.mark.parametrize("name", ["bart", "opt"])
+def test_a_mask_of_ones_that_the_model_makes_is_no_departure(name):
+    sizes = {"num_hidden_layers": 2, "decoder_layers": 2, "hidden_size": 64, "vocab_size": 99}
+    config = transformers.AutoConfig.for_model(name, num_attention_heads=4, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config).train()
+    inputs = dict.fromkeys(["input_ids", "labels"], torch.randint(3, 99, (2, 64)))
+    graph = mv.trace(model, inputs)
+    planned = mv.apply(model, graph.plan_for(graph.recomputable))
+    assert planned(**inputs).loss.isfinite()
 
 
 def test_another_branch_names_the_first_operator_that_differs():

@@ -3,6 +3,7 @@
 import copy
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch_quirks import LOOPS, NEED_A_REAL_RUN, QUIRKS, network, offloading, ou
 
 import memviz as mv
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "error::RuntimeWarning")
 
 REFUSED = {
     "renormalised": "uses 1.inner.weight, which the step changes",
@@ -20,6 +21,7 @@ REFUSED = {
     "binarized weight": "replaces the `.data`",
     "binarized after saving": "replaces the `.data`",
     "slope inside": "is differentiated within the step",
+    "side result": "computes a result that the loss does not use",
     "grad": "calls torch.func",
 }
 
@@ -127,6 +129,59 @@ def test_a_run_of_modules_keeps_their_hooks_and_those_without_operators():
         (model(x).square().sum() + model(x).sum()).backward()
     gradients = ([each.grad for each in model.parameters()] for model in models)
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+class Up(nn.Linear):
+    calls = 0
+
+    def forward(self, x, skips, state):
+        state["depth"] += 1
+        return (super().forward(x + skips.pop() + state["box"].last) * state["depth"]).sin().cos()
+
+
+class Decoder(nn.Module):
+    def __init__(self, kind=Up):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.up = nn.Linear(8, 8), nn.ModuleList(kind(8, 8) for _ in range(3))
+
+    def forward(self, x):
+        x = self.first(x)
+        skips, state = [x + n for n in range(3)], {"depth": 0, "box": SimpleNamespace(last=x)}
+        for block in self.up:
+            state["box"].last = x = block(x, skips, state)
+        return x
+
+
+def test_arguments_that_are_changed_on_the_way_give_the_same():
+    graph = mv.trace(Decoder(), (x := torch.randn(64, 8),))
+    models = Decoder(), exported(graph, plan := mv.module_plan(graph))(Decoder())
+    for model in models:
+        model(x).sum().backward()
+    gradients = ([each.grad for each in model.parameters()] for model in models)
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+    assert len(plan.segments) == 3
+
+
+class Counted(Up):
+    def forward(self, x, *rest):
+        Up.calls += 1
+        return super().forward(x * Up.calls, *rest)
+
+
+def test_state_that_is_not_put_back_is_noticed_and_named():
+    graph = mv.trace(model := Decoder(Counted), (x := torch.randn(64, 8),))
+    with pytest.warns(RuntimeWarning, match=r"up\.\d gave other values when it ran again"):
+        exported(graph, mv.module_plan(graph))(model)(x).sum().backward()
+
+
+def test_a_replica_runs_on_its_own_weights():
+    graph = trace(case := branching())
+    block = exported(graph, mv.module_plan(graph))(case.module)[0]
+    replica = block._replicate_for_data_parallel()
+    replica.weights = torch.zeros_like(block.weights)
+    assert not replica(*case.inputs).any()
+    assert block(*case.inputs).any()
 
 
 def test_a_plan_that_checkpoints_follow_at_another_peak_says_so():

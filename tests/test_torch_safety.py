@@ -1,6 +1,7 @@
 """Awkward models and loops: the same training as plain PyTorch gives, within the predicted peak."""
 
 import copy
+import warnings
 from functools import cache
 
 import numpy as np
@@ -23,6 +24,7 @@ from torch_quirks import (
     once,
     outcome,
     rows,
+    with_passing_hooks,
 )
 
 import memviz as mv
@@ -47,7 +49,10 @@ def random_plan(graph, seed):
 def assert_trains_alike(names, prepare, loop, device="cpu"):
     if loop is offloading and "grad" in names:
         return  # PyTorch refuses that by itself
-    plain, planned = (outcome(names, each, loop, device) for each in (lambda x: x, prepare))
+    with warnings.catch_warnings():
+        if loop is with_passing_hooks:  # they add operators
+            warnings.simplefilter("ignore", mv.DepartureWarning)
+        plain, planned = (outcome(names, each, loop, device) for each in (lambda x: x, prepare))
     tolerance = 1e-4 if device == "cuda" else 0  # some CUDA kernels sum in any order
     torch.testing.assert_close(planned, plain, rtol=tolerance, atol=tolerance)
 

@@ -1,6 +1,7 @@
 """Layers and loops that do what a second run could get wrong. Each keeps its input's shape."""
 
 import random
+from collections import deque
 
 import numpy as np
 import torch
@@ -155,6 +156,27 @@ def stochastic_depth(quirk, x):
     return x.cos() * random.random() * np.random.rand()
 
 
+class Schedule:
+    def __init__(self):
+        self.past, self.dice = deque([1.0], 3), np.random.default_rng(0)
+
+    def step(self):
+        self.past.append(self.dice.random())
+        return sum(self.past)
+
+
+def aliased(quirk, x):
+    if not hasattr(quirk, "half_of_it"):
+        quirk.half_of_it = quirk.mean[: WIDTH // 2]
+    quirk.half_of_it.data.add_(0.1)
+    return x - quirk.mean
+
+
+def side_result(quirk, x):
+    quirk.unused = (h := x + 1).square().mean()
+    return h
+
+
 def vector():
     return torch.randn(WIDTH)
 
@@ -200,6 +222,9 @@ QUIRKS = {
     "fourier": lambda: Quirk(lambda q, x: torch.fft.irfft(torch.fft.rfft(x).conj().sin() / 99)),
     "pieces": lambda: Quirk(filled_in_pieces),
     "remembering": lambda: Quirk(remembering),
+    "schedule": lambda: Quirk(lambda q, x: x * q.schedule.step(), schedule=Schedule()),
+    "aliased": lambda: Quirk(aliased, mean=vector()),
+    "side result": lambda: Quirk(side_result),
     "python random": lambda: Quirk(stochastic_depth),
 }
 NEED_A_REAL_RUN = {"numpy", "subclass"}
@@ -279,7 +304,20 @@ def in_double_by_default(module, model):
         torch.set_default_dtype(torch.float32)
 
 
+def with_passing_hooks(module, model):
+    """One changes a result and is gone before backward. The other collects results."""
+    layer, features = module[-1].first, []
+    with (
+        layer.register_forward_hook(lambda *given: features.append(given[2])),
+        layer.register_forward_hook(lambda *given: 2 * given[2]),
+    ):
+        loss = model(rows(module)).square().sum()
+    (loss + sum(features).sum()).backward(retain_graph=True)
+    sum(features).square().sum().backward()
+
+
 LOOPS = [
+    with_passing_hooks,
     once,
     twice,
     evaluating_first,

@@ -4,20 +4,19 @@ A block that is not hybridized runs its Python at every call, so a planned one d
 """
 
 import copy
-import random
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
-
+from memviz.frameworks.moments import noted, reachable
 from memviz.frameworks.mxnet.document import Document
 from memviz.frameworks.mxnet.library import import_mxnet, is_instance
+from memviz.frameworks.mxnet.reuse import is_view
 
-_MODE = "__autograd__"
-"""On each operator that Gluon would run by itself, outside any graph."""
+_PAUSED = "__paused__"
 _TELL_ARRAYS_FROM_SYMBOLS = {"NDArray", "Symbol", "ndarray", "nd", "symbol", "sym"}
 
 
@@ -35,30 +34,13 @@ def running_blocks(block: Any) -> Iterator[Any]:
             yield from running_blocks(child)
 
 
+def _state_of(block: Any) -> list[Any]:
+    return reachable(vars(each) for each in running_blocks(block))
+
+
 def undoing(block: Any) -> Callable[[], None]:
     """A function that takes back what a call from now on does to attributes and random states."""
-    undo: list[Callable[[], object]] = [
-        partial(random.setstate, random.getstate()),
-        partial(np.random.set_state, np.random.get_state()),
-    ]
-    for each in running_blocks(block):
-        for value in (vars(each), *vars(each).values()):
-            if isinstance(value, list | dict | set):
-                undo.append(partial(_refill, value, value.copy()))
-            elif isinstance(value, np.random.Generator):
-                undo.append(
-                    partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-                )
-            elif isinstance(value, random.Random):
-                undo.append(partial(value.setstate, value.getstate()))
-            elif isinstance(value, np.random.RandomState):
-                undo.append(partial(value.set_state, value.get_state()))
-
-    def undo_all() -> None:
-        for each in undo:
-            each()
-
-    return undo_all
+    return noted(_state_of(block))
 
 
 @contextmanager
@@ -71,14 +53,9 @@ def undone(block: Any) -> Iterator[None]:
         undo()
 
 
-def _refill(container: Any, content: Any) -> None:
-    container.clear()
-    container.extend(content) if isinstance(container, list) else container.update(content)
-
-
 @contextmanager
 def as_gluon_runs(block: Any) -> Iterator[None]:
-    """Hybridized blocks give the graph that Gluon has cached, and other operators are marked."""
+    """Hybridized blocks give the graph that Gluon has cached, and paused operators are marked."""
     mx = import_mxnet()
 
     # Each weight caches its variable, which must not be made with a mark on it.
@@ -89,8 +66,7 @@ def as_gluon_runs(block: Any) -> Iterator[None]:
 
         def get(self, attr: Any) -> Any:
             is_paused = not (mx.autograd.is_recording() and mx.autograd.is_training())
-            mode = {_MODE: "paused" if is_paused else "recorded"}
-            return super().get(attr) | (mode if self.is_on else {})
+            return super().get(attr) | ({_PAUSED: "True"} if is_paused and self.is_on else {})
 
     def cached(inner: Any, *inputs: Any) -> Any:
         symbols, layout = mx.gluon.block._flatten(list(inputs), "input")
@@ -104,11 +80,20 @@ def as_gluon_runs(block: Any) -> Iterator[None]:
         }
         graph = copy.copy(graph)
         graph._compose(**{name: known[name] for name in graph.list_inputs()})
-        for output in graph if watch.get(None)[_MODE] == "paused" else ():
-            output._set_attr(**{_MODE: "paused"})
+        for output in graph if watch.get(None).get(_PAUSED) else ():
+            output._set_attr(**{_PAUSED: "True"})
         return mx.gluon.block._regroup(list(graph), inner._out_format)
 
+    pick = mx.sym.Symbol.__getitem__
+
+    def picked(symbol: Any, index: Any) -> Any:
+        caller = inspect.currentframe().f_back.f_globals["__name__"]  # type: ignore[union-attr]
+        if watch.is_on and not caller.startswith("mxnet.") and len(symbol) == 1:
+            raise IndexError(f"{symbol.name} is indexed, which picks an output instead of a row")
+        return pick(symbol, index)
+
     with Watch() as watch, ExitStack() as patches:
+        patches.enter_context(patch.object(mx.sym.Symbol, "__getitem__", picked))
         for each in dict.fromkeys(filter(is_hybridized, running_blocks(block))):
             if not is_instance(each, "gluon.SymbolBlock"):
                 vars(each)["forward"] = partial(cached, each)
@@ -126,28 +111,36 @@ def obstacle_before(block: Any) -> str:
 
 def obstacle_after(block: Any, document: Document) -> str:
     """Why the graph that the block has just given would train otherwise, if it would."""
-    for node in document.nodes:
-        if node.attrs.get(_MODE) == "recorded" and node.attrs.get("act_type") == "prelu":
-            return (
-                f"in a graph, MXNet gets the gradient of the PReLU slope in {node.name!r} wrong "
-                "(written with relu and broadcast_mul, it is right)"
-            )
-        if node.attrs.get(_MODE) == "paused" and not node.is_variable:
+    at_the_end = _given_head_gradients(document)
+    for position, node in enumerate(document.nodes):
+        # Within one whole graph Gluon has the same faults, unless the gradient is its caller's.
+        if position in at_the_end or not is_hybridized(block):
+            if node.attrs.get("act_type") == "prelu" and not node.is_variable:
+                return (
+                    f"in a graph, MXNet gets the gradient of the PReLU slope in {node.name!r} "
+                    "wrong (written with relu and broadcast_mul, it is right)"
+                )
+            if node.op == "SoftmaxOutput" and node.flag("out_grad"):
+                return f"in a graph, MXNet gives {node.name!r} another gradient with out_grad=True"
+        if node.flag(_PAUSED) and not node.is_variable:
             return (
                 f"{node.name!r} runs under autograd.pause or in another mode, which a graph cannot "
                 "(F.BlockGrad stops a gradient in both)"
             )
-    for each in running_blocks(block):
-        if is_hybridized(each):
-            continue
+    for each in (each for each in running_blocks(block) if not is_hybridized(each)):
         for name, value in vars(each).items():
-            if name != "_cached_graph" and _holds_symbol(value):
+            held = reachable([value]) if name != "_cached_graph" else ()
+            if any(is_instance(part, "symbol.Symbol") for part in held):
                 return f"{each.name!r} leaves a result in `{name}`, where a graph has no arrays"
     return ""
 
 
-def unmarked(document: Document) -> Document:
-    return document.with_nodes(node.with_attrs({_MODE: None}) for node in document.nodes)
+def _given_head_gradients(document: Document) -> set[int]:
+    found = {position for position, _ in document.heads}
+    for position, node in reversed(list(enumerate(document.nodes))):
+        if position in found and (is_view(node.op) or node.op == "elemwise_add"):
+            found.update(node.sources)
+    return found
 
 
 def doubt(block: Any) -> str:
@@ -159,9 +152,3 @@ def doubt(block: Any) -> str:
         if is_users and not is_hybridized(each) and names & _TELL_ARRAYS_FROM_SYMBOLS:
             return str(each.name)
     return ""
-
-
-def _holds_symbol(value: Any) -> bool:
-    parts = value.values() if isinstance(value, dict) else value
-    parts = parts if isinstance(value, list | tuple | dict) else [value]
-    return any(is_instance(each, "symbol.Symbol") for each in parts)

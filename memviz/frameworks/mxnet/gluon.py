@@ -118,14 +118,14 @@ class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
             self._stand_aside(obstacle)
             return None
 
-        document = following.unmarked(document)
         nodes = [node if node.is_variable else replace(node, name="") for node in document.nodes]
         outline = nodes, document.heads, nesting
+        cached = block._cached_graph if following.is_hybridized(block) else None
         if known is None or known.outline != outline:
             executors = Executors(self._planned(document, arrays), len(arrays), context)
             _EXECUTORS[key := str(next(_KEYS))] = executors
             known = _Known(key, executors, context, nesting, outline, None)
-        self._latest[identity] = known = known._replace(cached_graph=block._cached_graph)
+        self._latest[identity] = known = known._replace(cached_graph=cached)
         awaited = (each for each in self._known if each.executors.open_calls)
         self._known = list({each.key: each for each in (*awaited, *self._latest.values())}.values())
         return known

@@ -34,6 +34,7 @@ class Backward:
         self.gradients: dict[Any, Any] = {}
         """By leaf. Where gradients are there already, nothing new stays."""
         self.reached: set[Any] = set()
+        self.node_numbers: set[int] = set()
 
     def run(self, loss: Any) -> None:
         with self._instead_of_engine(), GraphExecGroup():
@@ -83,6 +84,7 @@ class Backward:
 
     def _evaluate(self, node: Any, buffers: dict[Any, dict[int, Any]]) -> list[Any]:
         self._listener.begin_node(node._sequence_nr())
+        self.node_numbers.add(node._sequence_nr())
         given = buffers.pop(node)
         gradients = _call(node, given) if given else [None] * len(node.next_functions)
         for at, (receiver, slot) in enumerate(node.next_functions):

@@ -86,7 +86,7 @@ class CallLog:
         caller = type(self._open[-1].module) if self._open else torch.nn.Module
         with torch._C.DisableTorchFunction():
             state = [each for each in tensors_of(module) if is_copied(each)]
-            nbytes = sum(each.nbytes for each in state if each.layout is torch.strided)
+            nbytes = sum(each.nbytes() for each in {each.untyped_storage() for each in state})
             values = set(map(self._value_of, state))
         call = ModuleCall(
             self._paths[id(module)],

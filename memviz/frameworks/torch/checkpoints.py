@@ -1,5 +1,6 @@
 """Plans that recompute whole modules, and their export as plain `torch.utils.checkpoint` code."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.resources import files
@@ -17,6 +18,7 @@ from memviz.simulation.profile import simulate
 from memviz.simulation.segments import Segment, calls_of, module_calls
 
 STRATEGY = "modules"
+_IMPORTS = re.compile(r"(?m)\n(?:^(?:import|from) [\w.]+.*\n\n?)+")
 _CLOSE = 1.05
 """Two peaks within this factor are the same promise."""
 
@@ -87,19 +89,29 @@ def to_checkpoint_code(graph: Graph, plan: Plan | FilePath, path: FilePath | Non
         )
     reading = [each[0] for each in segments if any(c.copied_inputs for c in calls_of(graph, each))]
     listed = "".join(f"    {list(segment)!r},\n" for segment in segments)
+    stated = f"{exported.heading} peak at batch {graph.batch}: {peak}."
     code = (
-        files(__package__)
-        .joinpath("exported.py")
-        .read_text()
-        .replace(
-            '\n"""\n', f'\n\n{exported.heading} peak at batch {graph.batch}: {peak}.\n"""\n', 1
-        )
+        _template()
+        .replace('\n"""\n', f'\n\n{stated}\n"""\n', 1)
         .replace("OUTSIDE: list[str] = []", f"OUTSIDE: list[str] = {reading!r}", 1)
         .replace("list[list[str]] = []", f"list[list[str]] = [\n{listed}]", 1)
     )
     if path is not None:
         write_file(path, code.encode())
     return code
+
+
+def _template() -> str:
+    """`exported.py`, with the one module of ours that it imports joined to it."""
+    ours, shared = (
+        files("memviz.frameworks").joinpath(name).read_text()
+        for name in ("torch/exported.py", "moments.py")
+    )
+    introduction, *_, code = _IMPORTS.split(ours)
+    lines = {*"".join(_IMPORTS.findall(ours + shared)).splitlines()} - {""}
+    others = (line for line in lines if "memviz" not in line)
+    imports = sorted(others, key=lambda line: (line.startswith("from"), line))
+    return "\n".join([introduction, *imports, "", code, _IMPORTS.split(shared)[-1]])
 
 
 def _is_numbered(path: str) -> bool:

@@ -52,7 +52,8 @@ class FakeStep(TorchDispatchMode):  # type: ignore[misc]
         if not (traits.is_view or traits.written):
             with suppress(*NEEDS_VALUES):
                 results = operator(*args, **kwargs)
-                if not all(map(self._may_be_real, tensors_in(results))):
+                is_mask = traits.kind == "ones" and results.ndim == 2
+                if not all(self._may_be_real(each, is_mask) for each in tensors_in(results)):
                     return results
         with fake_tensor.unset_fake_temporarily():
             return self._adopt(operator(*args, **kwargs))
@@ -65,8 +66,11 @@ class FakeStep(TorchDispatchMode):  # type: ignore[misc]
         is_real = type(tensor) is torch.Tensor and tensor.layout is torch.strided
         return is_real and tensor.untyped_storage() in self._constant
 
-    def _may_be_real(self, tensor: Any) -> bool:
-        return _is_small_and_discrete(tensor) and tensor.device.type in self._real_devices
+    def _may_be_real(self, tensor: Any, is_mask: bool) -> bool:
+        is_small_mask = is_mask and tensor.numel() <= _MOST_ELEMENTS
+        return (
+            is_small_mask or _is_small_and_discrete(tensor)
+        ) and tensor.device.type in self._real_devices
 
 
 def _is_small_and_discrete(tensor: Any) -> bool:

@@ -1,21 +1,22 @@
 """Checkpointing with PyTorch alone: call `add_checkpoints(model)` once, then train as before.
 
-Each segment runs again during backward. It then finds its modules' attributes, buffers and modes,
-and the random states, as they were the first time, and what it does to them is thrown away.
+Each segment runs again during backward. It then finds its arguments, its modules' attributes,
+buffers, hooks and modes, and the random states, as they were the first time, and what it does to
+them is taken back. If it still gives other values, a warning names it.
 """
 
-import random
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from functools import partial
-from itertools import count
 from typing import Any
 
-import numpy as np
 import torch
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter as _preserving_versions
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
+
+from memviz.frameworks.moments import noted, reachable
 
 SEGMENTS: list[list[str]] = []
 """Each is a module, or several that follow each other in a Sequential."""
@@ -23,157 +24,80 @@ READ_FROM_OUTSIDE: list[str] = []
 """Segments that are given the model's inputs or buffers, which may change before backward."""
 LARGE_FROZEN_BYTES = 1 << 20
 """Larger frozen weights are taken as unchanged until backward, as trainable ones are."""
+COMPARES_RUNS = True
+"""It looks at a few values of each saved tensor, and so waits for a GPU once in each segment."""
+_WRAPS_OTHERS = torch._C.DispatchKey.Python
 
 
 def add_checkpoints(model: Any) -> Any:
     """Change the model in place. Its `state_dict` keeps its keys."""
     for paths in SEGMENTS:
-        copies_inputs = paths[0] in READ_FROM_OUTSIDE
         if len(paths) == 1:
-            module = model.get_submodule(paths[0])
-            module.forward = _Segment(paths[0], [module], [module.forward], copies_inputs)
+            _Forward.of(model.get_submodule(paths[0])).name = paths[0]
             continue
         parent = model.get_submodule(paths[0].rpartition(".")[0])
         if type(parent).forward is not torch.nn.Sequential.forward:
             raise TypeError(f"Only a Sequential can run {', '.join(paths)} as one segment.")
-        if not isinstance(parent.forward, _Sequence):
-            parent.forward = _Sequence(parent)
         names = list(parent._modules)
         first, last = (names.index(path.rpartition(".")[2]) for path in (paths[0], paths[-1]))
-        modules = list(parent)[first : last + 1]
-        parent.forward.segments[first] = _Segment(paths[0], modules, modules, copies_inputs)
+        _Forward.of(parent).runs[first] = paths[0], last + 1
     return model
 
 
-class _Segment:
-    def __init__(
-        self, name: str, modules: list[Any], calls: list[Any], copies_inputs: bool
-    ) -> None:
-        self.name, self.modules, self.calls, self.copies_inputs = (
-            name,
-            modules,
-            calls,
-            copies_inputs,
-        )
+class _Forward:
+    """In place of a module's own: the module as a segment, or a Sequential that has some."""
+
+    def __init__(self, module: Any, own: Any) -> None:
+        self.module, self.own, self.name = module, own, ""
+        self.runs: dict[int, tuple[str, int]] = {}
+        """By the position of a run's first module, its name and its end."""
+        module.forward, module._replicate_for_data_parallel = self, self._replica
+
+    @classmethod
+    def of(cls, module: Any) -> "_Forward":
+        return module.forward if isinstance(module.forward, cls) else cls(module, module.forward)
+
+    def _replica(self) -> Any:
+        kind = type(self.module)
+        replica = kind._replicate_for_data_parallel(self.module)
+        twin = _Forward(replica, partial(kind.forward, replica))
+        twin.name, twin.runs = self.name, self.runs
+        return replica
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return _in_turn(self.calls, args, kwargs)
-        if self.copies_inputs:
-            args, kwargs = pytree.tree_map_only(torch.Tensor, _own, (args, kwargs))
-        # Containers are copied, in case the caller changes them. Tensors pass through checkpoint.
-        leaves, nesting = pytree.tree_flatten((args, kwargs))
-        before, runs = _Moment(self.name, self.modules), count()
-
-        def run(*leaves: Any) -> Any:
-            given = pytree.tree_unflatten(leaves, nesting)
-            if next(runs) == 0:
-                return _in_turn(self.calls, *given)
-            with before.again():
-                return _in_turn(self.calls, *given)
-
-        return checkpoint(run, *leaves, use_reentrant=False)
-
-
-class _Sequence:
-    """A Sequential's `forward`, with segments in place of some of its modules."""
-
-    def __init__(self, sequential: Any) -> None:
-        self.sequential = sequential
-        self.segments: dict[int, _Segment] = {}
-
-    def __call__(self, input: Any) -> Any:
-        modules, at = list(self.sequential), 0
+        if self.name:
+            return _checkpointed(self.name, [self.module], [self.own], args, kwargs)
+        modules, at, [value] = list(self.module), 0, (*args, *kwargs.values())
         while at < len(modules):
-            segment = self.segments.get(at)
-            input = (segment or modules[at])(input)
-            at += len(segment.modules) if segment else 1
-        return input
+            name, end = self.runs.get(at, ("", at + 1))
+            run = modules[at:end]
+            value = _checkpointed(name, run, run, (value,), {}) if name else run[0](value)
+            at = end
+        return value
 
 
-class _Moment:
-    """All that some modules' next call depends on, beside its arguments."""
+def _checkpointed(name: str, roots: list[Any], calls: list[Any], args: Any, kwargs: Any) -> Any:
+    is_transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    if is_transformed or not torch.is_grad_enabled():
+        return _in_turn(calls, args, kwargs)
+    leaves, nesting = pytree.tree_flatten((args, kwargs))
+    if name in READ_FROM_OUTSIDE:
+        leaves = [each.clone() if _is_data(each) else each for each in leaves]
+    past, first_arguments = _Past(name, roots, leaves), [(args, kwargs)]
 
-    def __init__(self, name: str, roots: list[Any]) -> None:
-        self.name = name
-        self.modules = list(dict.fromkeys(each for root in roots for each in root.modules()))
-        self.versions = [(each, each._version) for root in roots for each in root.parameters()]
-        self.copies: dict[Any, Any] = {}
-        """By the tensor itself."""
-        self.states = _mapped([vars(each) for each in self.modules], self._noted)
-        self.settings = _settings()
+    def run(*leaves: Any) -> Any:
+        if first_arguments:
+            with _sampling(past.samples):
+                return _in_turn(calls, *first_arguments.pop())
+        with past.again():
+            return _in_turn(calls, *pytree.tree_unflatten(leaves, nesting))
 
-    def _noted(self, tensor: Any) -> Any:
-        if is_copied(tensor) and tensor not in self.copies:
-            self.copies[tensor] = tensor.detach().clone()
-        return tensor
-
-    @contextmanager
-    def again(self) -> Iterator[None]:
-        if any(each._version != then and each not in self.copies for each, then in self.versions):
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a weight of {self.name}. Call backward before changing it."
-            )
-        working = {tensor: copy.clone() for tensor, copy in self.copies.items()}
-        present, settings = [vars(each) for each in self.modules], _settings()
-        try:
-            self._enter(_mapped(self.states, lambda each: working.get(each, each)), self.settings)
-            yield
-        finally:
-            self._enter(present, settings)
-            for (
-                tensor,
-                copy,
-            ) in working.items():  # where autograd saves one, it sees it as it is now
-                if copy.shape == tensor.shape:
-                    copy.data.copy_(tensor.detach())
-
-    def _enter(self, states: list[Any], settings: list[Callable[[], object]]) -> None:
-        for module, state in zip(self.modules, states, strict=True):
-            object.__setattr__(module, "__dict__", state)
-        for restore in settings:
-            restore()
+    return checkpoint(run, *leaves, use_reentrant=False)
 
 
-def is_copied(tensor: Any) -> bool:
-    if type(tensor) is torch.nn.Parameter or getattr(tensor, "_is_param", False):
-        return not tensor.requires_grad and tensor.nbytes <= LARGE_FROZEN_BYTES
-    return not (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
-
-
-def tensors_of(root: Any) -> list[Any]:
-    """Those in the attributes of a module and of its submodules."""
-    found: dict[Any, None] = {}
-    _mapped([vars(each) for each in root.modules()], found.setdefault)
-    return list(found)
-
-
-def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of nested containers, with their tensors changed."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(each, change) for each in value)
-    if type(value) is dict:
-        return {name: _mapped(each, change) for name, each in value.items()}
-    if isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
-        return deepcopy(value)
-    return value
-
-
-def _settings() -> list[Callable[[], object]]:
-    """Calls that bring back what PyTorch's own checkpoint does not."""
-    return [
-        partial(random.setstate, random.getstate()),
-        partial(np.random.set_state, np.random.get_state()),
-        partial(torch.set_default_dtype, torch.get_default_dtype()),
-    ]
-
-
-def _own(tensor: Any) -> Any:
-    is_data = tensor.grad_fn is None and not isinstance(tensor, torch.nn.Parameter)
-    return tensor.clone() if is_data else tensor
+def _is_data(value: Any) -> bool:
+    is_weight = isinstance(value, torch.nn.Parameter)
+    return isinstance(value, torch.Tensor) and value.grad_fn is None and not is_weight
 
 
 def _in_turn(calls: list[Any], args: Any, kwargs: Any) -> Any:
@@ -181,3 +105,117 @@ def _in_turn(calls: list[Any], args: Any, kwargs: Any) -> Any:
     for call in calls[1:]:
         output = call(output)
     return output
+
+
+class _Past:
+    """All that a segment's first run depends on, beside the tensors that it is given."""
+
+    def __init__(self, name: str, roots: list[Any], arguments: list[Any]) -> None:
+        objects = (each for each in arguments if not isinstance(each, torch.Tensor))
+        things = reachable([*_attributes(roots), *objects])
+        self.name, self.tensors = name, list(filter(is_copied, tensors_of(*roots)))
+        self.things = [each for each in things if not isinstance(each, torch.Tensor)]
+        self.samples: list[Any] = []
+        self.put_back = self._now()
+        weights = (each for root in roots for each in root.parameters() if not is_copied(each))
+        self.versions = [(each, each._version) for each in weights]
+
+    def _now(self) -> list[Callable[[], object]]:
+        storages = dict.fromkeys(each.untyped_storage() for each in self.tensors)
+        return [
+            noted(self.things),
+            *(partial(_overwrite, each, each.clone()) for each in storages),
+            *(partial(setattr, each, "data", each.data) for each in self.tensors),
+            *(partial(setter, getter()) for getter, setter in _SETTINGS),
+        ]
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        if any(weight._version != then for weight, then in self.versions):
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a weight of {self.name}. Call backward before changing it."
+            )
+        present, samples = self._now(), list[Any]()
+        for step in self.put_back:
+            step()
+        try:
+            with _preserving_versions(tuple(self.tensors)), _sampling(samples):
+                yield
+        finally:
+            for step in present:
+                step()
+            if not _agree(self.samples, samples):
+                warnings.warn(
+                    f"{self.name} gave other values when it ran again, so its gradients are wrong. "
+                    "It depends on state that is not put back. Take it out of SEGMENTS.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+
+
+_SETTINGS = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    *(
+        (
+            getattr(torch._C, f"_get_{kernel}_sdp_enabled"),
+            getattr(torch._C, f"_set_sdp_use_{kernel}"),
+        )
+        for kernel in ("cudnn", "flash", "math", "mem_efficient")
+    ),
+]
+"""Those that PyTorch's own checkpoint does not bring back."""
+
+
+def _overwrite(storage: Any, copy: Any) -> None:
+    if storage.nbytes() != copy.nbytes():  # observers of quantization grow their buffers
+        storage.resize_(copy.nbytes())
+    storage.copy_(copy)
+
+
+def _attributes(roots: Iterable[Any]) -> list[dict[str, Any]]:
+    return [vars(each) for root in roots for each in root.modules()]
+
+
+def tensors_of(*roots: Any) -> list[Any]:
+    """Those in the attributes of these modules and of their submodules."""
+    found = reachable(_attributes(roots), through_objects=False)
+    return [each for each in found if isinstance(each, torch.Tensor)]
+
+
+def is_copied(tensor: Any) -> bool:
+    if tensor.requires_grad or tensor.layout is not torch.strided or tensor.is_inference():
+        return False
+    if hasattr(tensor, "__tensor_flatten__"):  # its bytes are in other tensors
+        return False
+    return not isinstance(tensor, torch.nn.Parameter) or tensor.nbytes <= LARGE_FROZEN_BYTES
+
+
+@contextmanager
+def _sampling(samples: list[Any]) -> Iterator[None]:
+    """Take a few values of each feature map on its way to the checkpoint's own hooks."""
+    pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+    def sampled(tensor: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # a second run may not get the subclass again
+            is_dense = tensor.layout is torch.strided and not tensor.is_nested
+            is_own = is_dense and not torch._C._dispatch_keys(tensor).has(_WRAPS_OTHERS)
+            if COMPARES_RUNS and is_own and tensor.grad_fn is not None:
+                places = tuple(slice(n // 4, None, max(n // 2, 1)) for n in tensor.shape)
+                samples.append(tensor.detach()[places].clone().flatten())
+        return pack(tensor)
+
+    with torch.autograd.graph.saved_tensors_hooks(sampled, unpack):
+        yield
+
+
+def _agree(first: list[Any], second: list[Any]) -> bool:
+    """Within rounding, since some kernels sum in any order."""
+    verdicts = []
+    for one, other in zip(first, second, strict=False):
+        if one.shape != other.shape or one.dtype != other.dtype:
+            return False
+        if one.numel():
+            allowed = max(1e-4, 8 * torch.finfo(one.dtype).eps) * one.abs().max()
+            verdicts.append(((one - other).abs().max() > allowed).to(first[0].device))
+    return not verdicts or not torch.stack(verdicts).any()

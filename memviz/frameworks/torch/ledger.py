@@ -104,7 +104,7 @@ class Ledger:
 
     def keep(self, position: int, reason: str) -> None:
         """Unlike a pin, this lets a plan that names the operator stand."""
-        if position != NOBODY and self.in_forward:
+        if position != NOBODY and position < (self._forward_count or len(self)):
             operator = self._operators[position]
             if not operator.caveat or operator.companions:
                 self._operators[position] = replace(operator, caveat=reason, companions=())

@@ -1,8 +1,8 @@
 """Starting a replay for each call of a planned module, and saying where the plan has no effect."""
 
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,11 +13,13 @@ from memviz.core.plan import Plan
 from memviz.frameworks.torch.departures import Run, missing_from
 from memviz.frameworks.torch.hooks import inside_transform, present_hooks
 from memviz.frameworks.torch.replay import Replay
-from memviz.frameworks.torch.scope import inner_plans_off, plans_are_off
+from memviz.frameworks.torch.scope import Scope, inner_plans_off, path_of, plans_are_off
 
 Method = Callable[..., Any]
 
 _STILL_RIGHT = "The results are right, but the memory may differ from the prediction."
+_MOST_ESCAPED = 0.25
+"""Of the planned operators' results, before the plan counts as not followed."""
 _here = threading.local()
 
 
@@ -26,6 +28,7 @@ class Passes:
 
     def __init__(self, plan: Plan, name: str) -> None:
         self._plan, self._name = plan, name
+        self._traced = plan.recomputed.union(plan.fingerprint.operators if plan.fingerprint else ())
         self._said: set[str] = set()
 
     def whole(self, module: Any, method: Method, args: Any, kwargs: Any, is_compiled: bool) -> Any:
@@ -34,7 +37,9 @@ class Passes:
             self._say(f"Inside torch.func the plan of {self._name} has no effect.")
             with inner_plans_off():
                 return method(module, *args, **kwargs)
-        replay = self._replay(module, "", is_compiled)
+        if method_watch := getattr(_here, "watch", None):
+            method_watch.saw_whole = True
+        replay = self._replay(module, Scope(module), is_compiled)
         with replay.running():
             result = method(module, *args, **kwargs)
         if departure := Run.of(replay.scope, result).departure_from(self._plan, replay.scope.keys):
@@ -45,38 +50,63 @@ class Passes:
             )
         return result
 
+    def at_once(
+        self, module: Any, method: Method, args: Any, kwargs: Any, is_compiled: bool
+    ) -> Any:
+        """Run another method, which calls submodules itself, under one replay."""
+        with self._watching(module, method, is_compiled) as watch:
+            if not _may_replay():
+                return method(module, *args, **kwargs)
+            replay = self._replay(module, Scope(module, traced=self._traced), is_compiled)
+            with replay.running():
+                result = method(module, *args, **kwargs)
+            watch.keys += replay.scope.keys
+            return result
+
     def by_submodule(
         self, module: Any, method: Method, args: Any, kwargs: Any, is_compiled: bool
     ) -> Any:
-        """Run another method. Each submodule that it calls follows its own part of the plan."""
-        if getattr(_here, "module", None) is module:
+        """Run a method that may do anything, a whole loop too, with a replay for each submodule."""
+        with self._watching(module, method, is_compiled):
             return method(module, *args, **kwargs)
-        watch = _Watch(module, lambda child, path: self._replay(child, path, is_compiled))
-        before, _here.module = getattr(_here, "module", None), module
+
+    @contextmanager
+    def _watching(self, module: Any, method: Method, is_compiled: bool) -> Iterator["_Watch"]:
+        """The outermost method says where the plan fell short in it."""
+        if (outer := getattr(_here, "watch", None)) and outer.root is module:
+            yield outer
+            return
+        watch = _here.watch = _Watch(
+            module, lambda child, path: self._replay(child, Scope(child, path), is_compiled)
+        )
         try:
             with (
                 register_module_forward_pre_hook(watch.enter),
                 register_module_forward_hook(watch.leave, always_call=True),
                 watch.running,
             ):
-                result = method(module, *args, **kwargs)
+                yield watch
         finally:
-            _here.module = before
-        if watch.keys and not watch.saw_whole and (missing := missing_from(self._plan, watch.keys)):
+            _here.watch = outer
+        if watch.saw_whole or not any(map(path_of, watch.keys)):
+            return
+        shortfall = missing_from(self._plan, watch.keys)
+        if not shortfall and watch.escaped > _MOST_ESCAPED * len(self._plan.replayed):
+            shortfall = "calls submodules one by one, and what passes between them is kept"
+        if shortfall:
             self._say(
-                f"{self._name}.{method.__name__} is not what the plan was made for: it {missing}. "
-                f"{_STILL_RIGHT} To plan this method, trace `model.{method.__name__}`."
+                f"{self._name}.{method.__name__} is not what the plan was made for: it "
+                f"{shortfall}. {_STILL_RIGHT} Trace a method that computes the loss, and plan that."
             )
-        return result
 
-    def _replay(self, module: Any, path: str, is_compiled: bool) -> Replay:
+    def _replay(self, module: Any, scope: Scope, is_compiled: bool) -> Replay:
         if is_compiled or any(map(_is_compiled, module.modules())):
             self._say(
                 f"Under its plan {self._name} runs eagerly, so torch.compile does nothing for it."
             )
         if self._plan.shortfall:
             self._say(self._plan.shortfall)
-        return Replay(module, self._plan.replayed, path)
+        return Replay(module, scope, self._plan.replayed)
 
     def _say(self, message: str) -> None:
         if message not in self._said and (self._plan.recomputed or self._plan.shortfall):
@@ -88,21 +118,20 @@ class _Watch:
     """Runs each outermost call of a submodule under a replay."""
 
     def __init__(self, root: Any, replay_of: Callable[[Any, str], Replay]) -> None:
-        self._root, self._replay_of, self._thread = root, replay_of, threading.get_ident()
+        self.root, self._replay_of, self._thread = root, replay_of, threading.get_ident()
         self._paths: dict[int, str] = {}
         self._replay: Replay | None = None
         self._depth = 0
         self.running = ExitStack()
         self.keys: list[str] = []
-        self.saw_whole = False
+        self.saw_whole, self.escaped = False, 0
 
     def enter(self, module: Any, _: Any) -> None:
         if threading.get_ident() != self._thread:
             return
         self._depth += self._replay is not None
-        self.saw_whole |= module is self._root
         if self._replay is None and not plans_are_off() and _may_replay():
-            self._paths = self._paths or {id(each): p for p, each in self._root.named_modules()}
+            self._paths = self._paths or {id(each): p for p, each in self.root.named_modules()}
             if path := self._paths.get(id(module)):
                 self._replay = self._replay_of(module, path)
                 self.running.enter_context(self._replay.running())
@@ -113,9 +142,10 @@ class _Watch:
         if self._depth:
             self._depth -= 1
         else:
-            self.keys += self._replay.scope.keys
-            self._replay = None
+            replay, self._replay = self._replay, None
             self.running.close()
+            self.keys += replay.scope.keys
+            self.escaped += replay.escaped
 
 
 def _may_replay() -> bool:

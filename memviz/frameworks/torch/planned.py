@@ -86,7 +86,9 @@ def _blank(base: Any, plan: Plan, children: frozenset[str] = frozenset()) -> Any
         "__reduce_ex__": lambda self, _: (_blank, (base, plan, children), self.__getstate__()),
     }
     for name in _own_methods(base, children):
-        members[name] = _under_plan(getattr(base, name), passes.by_submodule)
+        named = inspect.unwrap(method := getattr(base, name)).__code__.co_names
+        is_one_pass = not children.isdisjoint(named) and not any("backward" in n for n in named)
+        members[name] = _under_plan(method, passes.at_once if is_one_pass else passes.by_submodule)
     for name in (*_CALLS, traced) if hasattr(base, traced) else _CALLS:
         members[name] = _under_plan(getattr(base, name), passes.whole)
     return object.__new__(type(base)(base.__name__, (base,), members))
@@ -98,6 +100,8 @@ def _own_methods(base: Any, children: frozenset[str]) -> Iterator[str]:
     for name in set(dir(base)) - set(dir(torch.nn.Module)):
         method = inspect.getattr_static(base, name)
         if inspect.isfunction(method) and not name.startswith("__"):
+            if not inspect.isfunction(method := inspect.unwrap(method)):
+                continue
             is_own = method.__module__.partition(".")[0] == package != "torch"
             if is_own or not children.isdisjoint(method.__code__.co_names):
                 yield name

@@ -7,7 +7,7 @@ when the model's own code lets go of it, and what backward reads is seen apart f
 
 import weakref
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,6 +57,7 @@ class _Ticket:
         self.cell, self.content, self.layout = cell, content, layout
         self.original: weakref.ref[Any] | None = None
         """Of an input, which autograd would hold itself."""
+        self.is_unpacked = False
         self.made_after = self.freed_by = torch.autograd._get_sequence_nr() - 1
         """The numbers of autograd nodes."""
 
@@ -72,6 +73,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._originals: set[int] = set()
         """The addresses of what the step made, without the tickets' copies."""
         self._saved: list[weakref.ref[_Ticket]] = []
+        self._tickets: weakref.WeakSet[_Ticket] = weakref.WeakSet()
         self._node_numbers: list[int] = []
         """For each forward operator, that of the last autograd node made by then."""
         self._owner = self._node = self._last_forward_node = NOBODY
@@ -109,6 +111,16 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._ledger.pin(value, "gives a tensor that is still in use when backward begins")
         self._ledger.end_forward()
         self._last_forward_node = torch.autograd._get_sequence_nr() - 1
+
+    def end_backward(self, reached: Container[int]) -> None:
+        """What was saved for a result that the loss does not use lasts as long as that result."""
+        left = (each for each in self._tickets if not each.is_unpacked)
+        values = {each.cell.value for each in left if each.cell and each.made_after not in reached}
+        for value in sorted(values):
+            self._ledger.hold(value)
+            reason = "a result that the loss does not use, and that outlasts the step"
+            self._ledger.keep(self._ledger.writer(value), f"is saved for {reason}")
+            self.calls.forbid_around(value, f"computes {reason}")
 
     def alive(self) -> list[int]:
         return sorted(self._cells[address].value for address in self._originals)
@@ -248,6 +260,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if self.in_loss:
             self._ledger.pin(cell.value, "gives a tensor that the loss saves")
         # A ticket that dies early was saved for a branch that never reaches the loss.
+        self._tickets.add(ticket)
         self._saved.append(weakref.ref(ticket, lambda _: self._ledger.hold(cell.value)))
         return ticket
 
@@ -264,6 +277,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self.calls.forbid_around(ticket.cell.value, "is differentiated within the step")
         # A checkpoint saves its inputs before its first node, and they last until that has run.
         ticket.freed_by = ticket.made_after + (self._node > ticket.made_after)
+        ticket.is_unpacked = True
         self._follow(tensor, ticket.cell)
         self._ledger.unpack(ticket.cell.value)
         return tensor

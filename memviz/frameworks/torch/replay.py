@@ -46,15 +46,16 @@ _PYTHON_AND_WITNESS = 2
 class Replay(TorchDispatchMode):  # type: ignore[misc]
     follows_plan = True
 
-    def __init__(self, root: Any, recomputed: frozenset[str], path: str = "") -> None:
-        """`path` is that of `root` within the model that the plan was made for."""
+    def __init__(self, root: Any, scope: Scope, recomputed: frozenset[str]) -> None:
         super().__init__()
-        self.scope, self._recomputed = Scope(root, path), recomputed
+        self.scope, self._recomputed = scope, recomputed
         self._trusted, self._outer_hooks = Trusted(root), present_hooks()
         self._cells: dict[int, Cell] = {}
         self._read: weakref.WeakValueDictionary[int, Value] = weakref.WeakValueDictionary()
         """The kept storages and the weights that recipes read, by address as the cells."""
         self._is_packing = False
+        self.escaped = 0
+        """How many dropped storages the caller was given, and so could keep."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -252,6 +253,7 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
 
     def _seal(self) -> None:
         """From now on writes are unseen. The user may change what autograd has not saved."""
+        self.escaped = sum(each.value is not None for each in self._cells.values())
         for address, value in list(self._read.items()):
             if (cell := self._cells.get(address)) and not cell.is_saved:
                 storage = cell.storage()

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,7 +22,9 @@ _here = threading.local()
 class Scope:
     """Follows one forward pass. Keys count within a module, so a change elsewhere moves none."""
 
-    def __init__(self, root: Any, path: str = "") -> None:
+    def __init__(self, root: Any, path: str = "", traced: Container[str] = ()) -> None:
+        """Given the keys that were `traced`, a module that has used its own up starts anew."""
+        self._traced = traced
         self.paths = {id(module): name for name, module in root.named_modules(prefix=path)}
         self._stack = [path]
         self._seen: Counter[str] = Counter()
@@ -65,6 +67,15 @@ class Scope:
     def _enter(self, module: Any, _: Any) -> None:
         if threading.get_ident() == self._thread:
             self._stack.append(self.paths.get(id(module), self._stack[-1]))
+            if self._traced and len(self._stack) == 2:
+                self._start_anew(self.path)
+
+    def _start_anew(self, path: str) -> None:
+        prefixes = (f"{path}.", f"{path}:") if path else ""
+        own = [family for family in self._seen if family.startswith(prefixes)]
+        if not any(f"{family}#{self._seen[family]}" in self._traced for family in own):
+            for family in own:
+                del self._seen[family]
 
     def _leave(self, *_: Any) -> None:
         if threading.get_ident() == self._thread and len(self._stack) > 1:

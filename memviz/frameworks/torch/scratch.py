@@ -34,8 +34,7 @@ def scratch_of(call: Call) -> Phases:
     if (first := next(tensors_in(call.args), None)) is None:
         return ()
     if call.traits.kind in _WANT_CONTIGUOUS:
-        copied = _copies(*tensors_in(call.args))
-        return (copied,) if copied else ()
+        return _strided_inputs(call)
     rule = (_CUDA_RULES if first.is_cuda else _CPU_RULES).get(call.traits.kind)
     return rule(call) if rule else ()
 
@@ -183,6 +182,11 @@ def _cpu_arithmetic(call: Call) -> Phases:
     return (nbytes,) if nbytes else ()
 
 
+def _cpu_gelu_backward(call: Call) -> Phases:
+    """oneDNN has the exact form alone."""
+    return _strided_inputs(call) if call.kwargs.get("approximate", "none") == "none" else ()
+
+
 def _cuda_convolution(call: Call) -> Phases:
     """cuDNN's tensor-core kernels work with channels last, and convert what is not."""
     conv = _Convolution.of(call)
@@ -192,6 +196,10 @@ def _cuda_convolution(call: Call) -> Phases:
 
 def _another_input(call: Call) -> Phases:
     return (_size(call.args[0]),)
+
+
+def _strided_inputs(call: Call) -> Phases:
+    return (copied,) if (copied := _copies(*tensors_in(call.args))) else ()
 
 
 def _mask(call: Call) -> Phases:
@@ -218,6 +226,7 @@ _CPU_RULES: dict[str, Callable[[Call], Phases]] = {
     "batch_norm_backward": _another_input,
     "convolution": _cpu_convolution,
     "convolution_backward": _cpu_convolution_backward,
+    "gelu_backward": _cpu_gelu_backward,
     "mm": _cpu_product,
     "rnn_layer": _cpu_lstm,
     "rnn_layer_backward": _cpu_lstm,

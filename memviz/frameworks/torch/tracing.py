@@ -100,6 +100,7 @@ def _record(stand_ins: StandIns, fake: FakeStep | None) -> Sketch:
             recorder.end_forward()
             if step.workload.training:
                 backward.run(checked_loss(loss))
+                recorder.end_backward(backward.node_numbers)
             results = recorder.alive()
             trained = [
                 (name, weight)
