@@ -309,6 +309,20 @@ def test_a_block_that_cannot_be_followed_trains_the_same_and_says_why_once(build
     np.testing.assert_allclose(planned, two_steps_at_once(build, False), 1e-3, 1e-4)
 
 
+def test_a_block_that_is_cast_to_float64_keeps_what_would_fail_in_that_precision():
+    (block := scaled()).initialize()
+    graph = mv.trace(block, {"data": SHAPE})
+    planned = mv.apply(block, graph.plan_for(graph.select("Convolution")))
+    block.cast("float64")
+    x, gradients = images(0, mx.cpu()).astype("float64"), []
+    with pytest.warns(mv.DepartureWarning, match="fails unless a recomputed layer reads"):
+        for model in (block, planned):
+            with autograd.record():
+                model(x).backward()
+            gradients.append(block.first.weight.grad().asnumpy())
+    np.testing.assert_allclose(*gradients, rtol=1e-9)
+
+
 def test_hybridizing_later_freezes_the_block_as_it_is_then():
     (block := scaled()).initialize()
     planned, x = mv.apply(block, mv.Plan()), images(0, mx.cpu())

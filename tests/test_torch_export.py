@@ -1,7 +1,9 @@
 """Exported checkpoints: the same training as without them, in the peak that is shown for them."""
 
 import copy
+import gc
 import runpy
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -175,6 +177,24 @@ def test_state_that_is_not_put_back_is_noticed_and_named():
         exported(graph, mv.module_plan(graph))(model)(x).sum().backward()
 
 
+@pytest.mark.parametrize("with_backward", [False, True])
+def test_nothing_piles_up_from_step_to_step(with_backward):
+    module = network(("spectral norm", "batch norm", "remembering"))
+    graph = mv.trace(module, (x := rows(module),))
+    exported(graph, mv.module_plan(graph))(module)
+
+    def steps(count):
+        for _ in range(count):
+            module(x).sum().backward() if with_backward else module(x)
+
+    gc.disable()
+    try:
+        many, few = (measured_peak(partial(steps, count)) for count in (8, 3))
+    finally:
+        gc.enable()
+    assert many < 1.5 * few
+
+
 def test_a_replica_runs_on_its_own_weights():
     graph = trace(case := branching())
     block = exported(graph, mv.module_plan(graph))(case.module)[0]
@@ -239,4 +259,5 @@ def test_a_graph_of_format_1_still_exports():
     plan = mv.module_plan(graph)
     assert plan.segments == (("1",), ("2",), ("3",), ("4",))
     measured = peak_with(case, exported(graph, plan))
-    assert measured == pytest.approx(mv.simulate(graph, plan).peak_bytes, rel=0.05)
+    # The sample has the scratch of the machine that traced it, so a new trace gives the figure.
+    assert measured == pytest.approx(mv.simulate(trace(case), plan).peak_bytes, rel=0.02)

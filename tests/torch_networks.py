@@ -40,9 +40,7 @@ class Case(NamedTuple):
 
 
 def measured_peak(work, device="cpu"):
-    # What an earlier test left, also in the engine, would be freed meanwhile and lower the count.
-    torch.ones((), requires_grad=True).sum().backward()
-    gc.collect()
+    gc.collect()  # or what an earlier test left would be freed meanwhile, and lower the count
     if device == "cuda":
         torch.cuda.empty_cache()
         before = torch.cuda.memory_allocated()

@@ -99,6 +99,10 @@ class Plan:
         """As `apply` follows it: operator by operator, without checkpoints."""
         return replace(self, segments=(), shortfall="")
 
+    def departs_from(self, fingerprint: Fingerprint) -> bool:
+        """Whether it was made for this model, but for a run of it with other operators."""
+        return bool(self.departure_from(fingerprint, self.recomputed))
+
     def departure_from(self, fingerprint: Fingerprint, keys: Set[str]) -> str:
         """If it was made for another run of this model, how this run differs."""
         own = self.fingerprint

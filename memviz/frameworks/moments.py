@@ -61,9 +61,14 @@ def _is_filled(cell: CellType) -> bool:
         return False
 
 
-def noted(things: Iterable[Any]) -> Callable[[], None]:
-    """A function that puts these back as they are now, with Python's and NumPy's random states."""
-    steps = [each for each in map(_noted, (random, np.random, *things)) if each]
+def noted(
+    things: Iterable[Any], held: Callable[[Any], Any] = lambda item: item
+) -> Callable[[], None]:
+    """A function that puts these back as they are now, with Python's and NumPy's random states.
+
+    `held` gives what is to stand for each item of a container.
+    """
+    steps = [step for each in (random, np.random, *things) if (step := _noted(each, held))]
 
     def put_back() -> None:
         for step in steps:
@@ -72,11 +77,11 @@ def noted(things: Iterable[Any]) -> Callable[[], None]:
     return put_back
 
 
-def _noted(thing: Any) -> Callable[[], object] | None:
+def _noted(thing: Any, held: Callable[[Any], Any]) -> Callable[[], object] | None:
     if isinstance(thing, dict):
-        return partial(_refill_dict, thing, list(thing.items()))
+        return partial(_refill_dict, thing, [(key, held(item)) for key, item in thing.items()])
     if isinstance(thing, list | deque | set):
-        return partial(_refill, thing, list(thing))
+        return partial(_refill, thing, list(map(held, thing)))
     if thing is random or type(thing) is random.Random:
         return partial(thing.setstate, thing.getstate())
     if thing is np.random or isinstance(thing, np.random.RandomState):

@@ -147,7 +147,7 @@ class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
             self._say(f"{error} For now, operators that the plan does not name are kept.")
             plan = outline.adapted(plan)
         cuda = arrays[0].context.device_type == "gpu"
-        float64 = any(each.dtype == np.float64 for each in self.block.collect_params().values())
+        float64 = any(each.dtype == np.float64 for each in arrays)
         return outline.marked(document, plan, cuda=cuda, float64=float64)
 
     def _train(self, known: _Known, arrays: list[Any]) -> Any:

@@ -114,16 +114,16 @@ class _Past:
         objects = (each for each in arguments if not isinstance(each, torch.Tensor))
         things = reachable([*_attributes(roots), *objects])
         self.name, self.tensors = name, list(filter(is_copied, tensors_of(*roots)))
-        self.things = [each for each in things if not isinstance(each, torch.Tensor)]
+        self.things = [each for each in things if not isinstance(each, torch.Tensor | tuple)]
         self.samples: list[Any] = []
-        self.put_back = self._now()
+        self.put_back = self._now(_without_graph)
         weights = (each for root in roots for each in root.parameters() if not is_copied(each))
         self.versions = [(each, each._version) for each in weights]
 
-    def _now(self) -> list[Callable[[], object]]:
+    def _now(self, held: Callable[[Any], Any] = lambda item: item) -> list[Callable[[], object]]:
         storages = dict.fromkeys(each.untyped_storage() for each in self.tensors)
         return [
-            noted(self.things),
+            noted(self.things, held),
             *(partial(_overwrite, each, each.clone()) for each in storages),
             *(partial(setattr, each, "data", each.data) for each in self.tensors),
             *(partial(setter, getter()) for getter, setter in _SETTINGS),
@@ -165,6 +165,12 @@ _SETTINGS = [
     ),
 ]
 """Those that PyTorch's own checkpoint does not bring back."""
+
+
+def _without_graph(item: Any) -> Any:
+    """A result that a module keeps from its last call must not tie each call to the one before."""
+    has_graph = isinstance(item, torch.Tensor) and item.grad_fn is not None
+    return item.detach().requires_grad_() if has_graph else item
 
 
 def _overwrite(storage: Any, copy: Any) -> None:

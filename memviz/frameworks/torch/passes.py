@@ -109,8 +109,9 @@ class Passes:
         return Replay(module, scope, self._plan.replayed)
 
     def _say(self, message: str) -> None:
-        if message not in self._said and (self._plan.recomputed or self._plan.shortfall):
-            self._said.add(message)
+        topic = message.partition(":")[0]  # the operators that differ may vary from step to step
+        if topic not in self._said and (self._plan.recomputed or self._plan.shortfall):
+            self._said.add(topic)
             warn(message, DepartureWarning)
 
 

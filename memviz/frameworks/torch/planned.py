@@ -35,10 +35,8 @@ def module_and_method(model: Any) -> tuple[Any, str]:
     """The method's name is empty where the module is simply called."""
     if not inspect.ismethod(model):
         return model, ""
-    return model.__self__, "" if model.__name__ in (
-        *_CALLS,
-        "_wrapped_call_impl",
-    ) else model.__name__
+    is_call = model.__name__ in (*_CALLS, "_wrapped_call_impl")
+    return model.__self__, "" if is_call else model.__name__
 
 
 def unwrapped(module: Any) -> Any:
@@ -85,26 +83,29 @@ def _blank(base: Any, plan: Plan, children: frozenset[str] = frozenset()) -> Any
         "__doc__": base.__doc__,
         "__reduce_ex__": lambda self, _: (_blank, (base, plan, children), self.__getstate__()),
     }
-    for name in _own_methods(base, children):
-        named = inspect.unwrap(method := getattr(base, name)).__code__.co_names
-        is_one_pass = not children.isdisjoint(named) and not any("backward" in n for n in named)
-        members[name] = _under_plan(method, passes.at_once if is_one_pass else passes.by_submodule)
+    for name, is_one_pass in _own_methods(base, children):
+        run = passes.at_once if is_one_pass else passes.by_submodule
+        members[name] = _under_plan(getattr(base, name), run)
     for name in (*_CALLS, traced) if hasattr(base, traced) else _CALLS:
         members[name] = _under_plan(getattr(base, name), passes.whole)
     return object.__new__(type(base)(base.__name__, (base,), members))
 
 
-def _own_methods(base: Any, children: frozenset[str]) -> Iterator[str]:
-    """Those that may run submodules without `forward`, as a LightningModule's steps do."""
+def _own_methods(base: Any, children: frozenset[str]) -> Iterator[tuple[str, bool]]:
+    """Those that may run submodules without `forward`, as a LightningModule's steps do.
+
+    Each comes with whether it looks like one forward pass. A wrong guess costs only memory.
+    """
     package = base.__module__.partition(".")[0]
     for name in set(dir(base)) - set(dir(torch.nn.Module)):
         method = inspect.getattr_static(base, name)
-        if inspect.isfunction(method) and not name.startswith("__"):
-            if not inspect.isfunction(method := inspect.unwrap(method)):
-                continue
-            is_own = method.__module__.partition(".")[0] == package != "torch"
-            if is_own or not children.isdisjoint(method.__code__.co_names):
-                yield name
+        if name.startswith("__") or not inspect.isfunction(method):
+            continue
+        named = getattr(inspect.unwrap(method), "__code__", method.__code__).co_names
+        if not children.isdisjoint(named):
+            yield name, not any("backward" in each for each in named)
+        elif method.__module__.partition(".")[0] == package != "torch":
+            yield name, False
 
 
 def _under_plan(method: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
