@@ -42,6 +42,8 @@ def test_a_bad_measurement_of_version_1_gets_its_headline(error, status):
     result = replace(mv.Measurement.load(SAMPLES / "measurement-1.json"), gradient_error=error)
     assert result.status == status
     assert repr(result).startswith("The plan changes training")
+    (ax := mv.plot.measurement(result)).figure.draw_without_rendering()
+    assert not ax._left_title.get_window_extent().overlaps(ax.get_legend().get_window_extent())
 
 
 def test_a_plan_survives_rebuilding_and_resizing_its_model(tmp_path):

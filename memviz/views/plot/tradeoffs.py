@@ -117,7 +117,8 @@ def measurement(result: Measurement, *, ax: Axes | None = None) -> Axes:
     ax.set(xlim=(0, 1.3 * highest.max() / scale), ylim=(len(table) - 0.5, -0.5))
     ax.tick_params(axis="y", length=0)
     if result.status in ("differs", "not finite"):
-        ax.set_title(textwrap.fill(result.problem, 100), size=8, weight="bold", loc="left")
+        headline = textwrap.fill(result.problem, 100)
+        ax.set_title(headline, size=8, weight="bold", loc="left", pad=18)  # above the legend
     legend(ax)
     return ax
 
