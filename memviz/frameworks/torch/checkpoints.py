@@ -79,7 +79,7 @@ def to_checkpoint_code(graph: Graph, plan: Plan | FilePath, path: FilePath | Non
     segments = plan.segments or tree.segments(profile.rerun)
     for segment in segments:
         tree.require_safe(segment)
-    exported = simulate(graph, replace(plan, segments=segments))
+    exported = profile if plan.segments else simulate(graph, replace(plan, segments=segments))
     peak = format_size(exported.peak_bytes)
     if not 1 / _CLOSE <= exported.peak_bytes / max(profile.peak_bytes, 1) <= _CLOSE:
         warn(

@@ -9,7 +9,7 @@ import torch
 
 from memviz.core.topology import NOBODY
 from memviz.frameworks.torch.ledger import Ledger
-from memviz.frameworks.torch.operators import Call, device_of, overwritten, read_by
+from memviz.frameworks.torch.operators import Call, device_of, only_fills, overwritten, read_by
 from memviz.frameworks.torch.storages import Trusted, address_of, extent, is_plain
 
 Report = Callable[..., None]
@@ -41,7 +41,7 @@ class Foresight:
             self._blank.update(outputs)
         for tensor in filter(address_of, read_by(call, tensors)):
             value = self._value_of(tensor)
-            if not (call.traits.fills and any(tensor is each for each in targets)):
+            if not only_fills(call.traits, tensor, targets):
                 self._note_read(value)
             if value in self._distrusted:
                 ledger.keep(position, self._distrusted[value])
@@ -60,7 +60,7 @@ class Foresight:
 
     def note_unpacked(self, value: int) -> None:
         reason = "is read by a backward pass within the step, which would hold on to it"
-        self._ledger.keep(self._ledger.writer(value), reason)
+        self._ledger.keep_writer(value, reason)
 
     def note_written(self, tensor: Any) -> None:
         """Of one from outside the step."""
@@ -72,7 +72,7 @@ class Foresight:
 
     def note_replaced(self, tensor: Any, data: Any) -> None:
         how = "is swapped through `.data` after autograd has saved it"
-        self._ledger.keep(self._ledger.writer(self._value_of(tensor)), f"gives a tensor that {how}")
+        self._ledger.keep_writer(self._value_of(tensor), f"gives a tensor that {how}")
         self.distrust(data, how)
 
     def note_custom_function(self, value: int) -> None:
@@ -89,13 +89,13 @@ class Foresight:
     def distrust(self, tensor: Any, how: str) -> None:
         if self._ledger.is_made(value := self._value_of(tensor)):
             self._distrusted[value] = f"reads a tensor that {how}"
-            self._ledger.keep(self._ledger.writer(value), f"gives a tensor that {how}")
+            self._ledger.keep_writer(value, f"gives a tensor that {how}")
             self._ledger.keep_readers(value, self._distrusted[value])
 
     def _note_read(self, value: int) -> None:
         if value in self._blank:
             reason = "gives an empty tensor, which may be filled through a pointer"
-            self._ledger.keep(self._ledger.writer(value), reason)
+            self._ledger.keep_writer(value, reason)
 
 
 @contextmanager

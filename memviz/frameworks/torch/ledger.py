@@ -98,7 +98,7 @@ class Ledger:
             self._operators[-1] = replace(last, holds=(*last.holds, value))
 
     def pin(self, value: int, reason: str) -> None:
-        at = self._writers.get(value, NOBODY)
+        at = self.writer(value)
         if at != NOBODY and self.in_forward and not self._operators[at].pinned:
             self._operators[at] = replace(self._operators[at], pinned=reason)
 
@@ -108,6 +108,9 @@ class Ledger:
             operator = self._operators[position]
             if not operator.caveat or operator.companions:
                 self._operators[position] = replace(operator, caveat=reason, companions=())
+
+    def keep_writer(self, value: int, reason: str) -> None:
+        self.keep(self.writer(value), reason)
 
     def keep_readers(self, value: int, reason: str) -> None:
         for position in self._readers[value]:

@@ -145,6 +145,11 @@ def read_by(call: Call, tensors: list[Any]) -> list[Any]:
     return [tensor for identity, tensor in read.items() if identity not in unread]
 
 
+def only_fills(traits: Traits, tensor: Any, targets: list[Any]) -> bool:
+    """Whether the operator writes to that argument without reading it."""
+    return traits.fills and any(tensor is each for each in targets)
+
+
 def own_generator(call: Call) -> Any:
     """The generator that the call names, if it names one."""
     given = (*call.args, *call.kwargs.values())

@@ -119,7 +119,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         for value in sorted(values):
             self._ledger.hold(value)
             reason = "a result that the loss does not use, and that outlasts the step"
-            self._ledger.keep(self._ledger.writer(value), f"is saved for {reason}")
+            self._ledger.keep_writer(value, f"is saved for {reason}")
             self.calls.forbid_around(value, f"computes {reason}")
 
     def alive(self) -> list[int]:

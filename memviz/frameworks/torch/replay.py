@@ -19,6 +19,7 @@ from memviz.frameworks.torch.operators import (
     Traits,
     generator_of,
     left_custom_function,
+    only_fills,
     overwritten,
     read_by,
     tensors_in,
@@ -88,8 +89,7 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
         targets = overwritten(traits, args, kwargs) if traits.written else []
         read = read_by(call, tensors)
         for tensor in read:
-            is_filled = traits.fills and any(tensor is each for each in targets)
-            self._keep_if_unseen(tensor, is_read=not is_filled)
+            self._keep_if_unseen(tensor, is_read=not only_fills(traits, tensor, targets))
         for at in updated_statistics(traits, args):
             self._before_write(args[at], None)
 

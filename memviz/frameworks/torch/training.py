@@ -49,7 +49,7 @@ class _Trainer:
         self._stand_ins, self._workload = stand_ins, stand_ins.step.workload
         self.model = stand_ins.step.module
         if trial.plan.recomputed:
-            self.model = planned.apply(self.model, trial.plan.as_applied())
+            self.model = planned.apply(self.model, trial.plan)
         self._is_planned = bool(trial.plan.recomputed)
         self.weights = [each for each in self.model.parameters() if each.requires_grad]
         copies = self._workload.master_weights
