@@ -16,7 +16,7 @@ import typer
 import memviz as mv
 from memviz import lab as notebooks
 from memviz import models, zoo
-from memviz.core.graph import Graph
+from memviz.core.graph import SIZES, Graph
 from memviz.core.plan import Plan
 from memviz.core.workload import OPTIONS, Option, Workload
 from memviz.frameworks import dispatch
@@ -38,7 +38,10 @@ def _option(flag: str, metavar: str | None, explanation: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=explanation, show_default=False)
 
 
-_MODEL_FORMS = "A zoo name, a symbol file or its prefix, a saved graph, or file.py:function."
+_MODEL_FORMS = (
+    "A zoo name, a symbol file or its prefix, a saved graph, file.py:function, hf:NAME or a "
+    "folder with a config.json."
+)
 Words = list[str] | None
 Effort = Annotated[str, _option("--effort", "LEVEL", "quick, normal (the default) or thorough.")]
 PlanOut = Annotated[Path | None, _option("--out", "FILE", "Save the plan.")]
@@ -85,7 +88,7 @@ class Subject:
     @property
     def sizes(self) -> dict[str, Any]:
         """Those that were given, and so come before the ones that a plan was saved with."""
-        return {name: self.options[name] for name in ("batch", "dtype") if name in self.options}
+        return {name: self.options[name] for name in SIZES if name in self.options}
 
     def protect(self, out: Path | None) -> None:
         own = (Path(self.model + ending).resolve() for ending in ("", "-symbol.json"))
@@ -213,25 +216,30 @@ def measure(
 def fit(
     subject: Subject,
     capacity: Annotated[str, _option("--capacity", "SIZE", "Such as 16GiB, or a GPU's name.")],
+    grow: Annotated[str | None, _option("--grow", "AXIS", "batch, length or cards.")] = None,
     total_batch: Annotated[int | None, _option("--total-batch", "N", "Over all devices.")] = None,
     allowance: Annotated[str | None, _option("--allowance", "SIZE", "Set aside for CUDA.")] = None,
     effort: Effort = "normal",
     keep: Keep = None,
     out: PlanOut = None,
 ) -> Answer:
-    """Find the largest batch that fits, without recomputation and with it."""
+    """Find the largest batch, longest sequence or fewest cards, with and without a plan."""
+    sharding: dict[str, Any] = {name: subject.options.get(name) for name in ("sharding", "cards")}
     found = mv.fit(
         subject.graph if subject.model in zoo.names() else subject.workload,
         capacity,
+        grow=grow,
         plan=subject.plan,
         total_batch=total_batch,
         allowance=allowance,
         effort=effort,
         keep=keep or (),
+        **sharding,
     )
     if out:
         found.plan.save(out)
     fields = ["batch", "planned_batch", *(["devices", "planned_devices"] if total_batch else [])]
+    fields += [found.grow, f"planned_{found.grow}"]
     figures = _figures(found.profile) | {field: getattr(found, field) for field in fields}
     towers = f"\n\n{found.towers()!r}" if total_batch and not found.graph.fixed_batch else ""
     return Answer(f"{found!r}{towers}", figures)
@@ -240,7 +248,7 @@ def fit(
 def _summary(profile: Profile) -> str:
     graph = profile.graph
     return (
-        f"{graph.name}, batch {graph.batch}, {graph.dtype}, {graph.parameters:,} parameters\n"
+        f"{graph.name}, {', '.join(graph.sizes_in_words)}, {graph.parameters:,} parameters\n"
         f"{profile.heading} peak {format_size(profile.peak_bytes)} "
         f"({format_size(profile.live_bytes)} live), {format_size(profile.total_bytes)} in total; "
         f"{profile.recompute:.0%} of the forward pass runs again."

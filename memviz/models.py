@@ -32,8 +32,9 @@ def trace(model: Any, inputs: Any = None, **options: Any) -> Graph:
     """Read one training step of a model from its framework, without running it.
 
     `model` is a framework's model, a symbol file, a checkpoint prefix, a saved graph,
-    `file.py:function`, a name from the zoo or a `Workload`. `inputs` gives each input's shape by
-    name or, for PyTorch, example tensors. The options are those of `Workload`.
+    `file.py:function`, `hf:NAME`, a folder with a `config.json`, a name from the zoo or a
+    `Workload`. `inputs` gives each input's shape by name or, for PyTorch, example tensors.
+    The options are those of `Workload`.
     """
     if inputs is None and options.keys() <= _SETTABLE_ON_A_GRAPH and _is_traced_in_zoo(model):
         model = zoo.graph(model)
@@ -79,9 +80,15 @@ def apply(model: Any, plan: Plan | FilePath, *, device: str = "auto") -> Any:
 def open_workload(model: Any, inputs: Any, options: Mapping[str, Any]) -> Workload:
     """The workload of these parts, with a name or a path replaced by the model that it means."""
     workload = as_workload(model, inputs, options)
-    if not isinstance(workload.model, str | os.PathLike):
-        return workload
-    return as_workload(_find(os.fspath(workload.model)), workload.inputs, workload.given)
+    name = os.fspath(workload.model) if isinstance(workload.model, str | os.PathLike) else None
+    if name is not None and (built := _language_model(name, workload)):
+        return built.changed(**{**workload.given, "lora": None})
+    if workload.lora is not None:
+        raise UsageError(
+            "lora= goes with a name like hf:openai-community/gpt2, or a folder with a config.json. "
+            "Give a model of your own to peft's `get_peft_model` first."
+        )
+    return workload if name is None else as_workload(_find(name), workload.inputs, workload.given)
 
 
 def open_case(case: Any, options: Mapping[str, Any]) -> Workload:
@@ -143,20 +150,37 @@ def _adjusted(graph: Graph, workload: Workload) -> Graph:
     too_late = workload.stated_options().keys() - _SETTABLE_ON_A_GRAPH
     if workload.inputs is not None or elsewhere or too_late:
         raise UsageError(
-            f"{graph.name} is already traced, so only its batch, dtype, loop and stages can "
+            f"{graph.name} is already traced, so only its sizes, dtype, loop and stages can "
             "change. For anything else, give the model itself."
         )
     settings = (
         "batch",
+        "length",
         "dtype",
         "optimizer",
         "master_weights",
         "keep_output",
         "expandable_segments",
+        "sharding",
+        "cards",
     )
     graph = graph.at(**{name: workload.given.get(name) for name in settings})
     graph = graph.staged(workload.stages) if workload.stages else graph
     return replace(graph, name=workload.name) if workload.name else graph
+
+
+def _language_model(name: str, given: Workload) -> Workload | None:
+    path = Path(name.removeprefix("hf:")).expanduser()
+    config = path if path.name == "config.json" else path / "config.json"
+    if not (os.path.isfile(config) or name.startswith("hf:")):
+        return None
+    hub = importlib.import_module("memviz.frameworks.torch.hub")
+    found: Workload = (
+        hub.from_file(config, given)
+        if os.path.isfile(config)
+        else hub.from_hub(name.removeprefix("hf:"), given)
+    )
+    return found
 
 
 def _find(name: str) -> Workload:
@@ -170,7 +194,9 @@ def _find(name: str) -> Workload:
     if match := re.fullmatch(r"(.+\.py):(\w+)", name):
         return _from_function(Path(match[1]).expanduser(), match[2])
     if os.path.isdir(path):
-        raise FileError(f"{name} is a folder. Give the -symbol.json file in it.")
+        raise FileError(
+            f"{name} is a folder with no config.json. Give the -symbol.json file in it."
+        )
     raise ModelError(
         f"{name!r} is no file, no checkpoint prefix and no network of the zoo."
         + (suggestion(name, zoo.names()) or f" The zoo has {', '.join(zoo.names())}.")

@@ -102,7 +102,7 @@ def test_exported_code_needs_no_memviz_and_finds_the_modules_of_a_plan(tmp_path)
     for plan, segments in (
         (tmp_path / "plan.json", [[str(n)] for n in range(1, 9)]),
         (mv.module_plan(graph).as_applied(), [[str(n)] for n in range(1, 9)]),
-        (mv.module_plan(graph, budget=budget), [["1"], ["2"], ["3"], ["4"]]),
+        (mv.module_plan(graph, budget=budget, whole=True), [["1"], ["2"], ["3"], ["4"]]),
         (graph.plan_for(pairs), [["1", "2"], ["3", "4"]]),
     ):
         assert "memviz" not in mv.to_checkpoint_code(graph, plan, tmp_path / "exported.py")

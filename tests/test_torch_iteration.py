@@ -14,7 +14,6 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from torch_networks import NETWORKS, residual
 
 import memviz as mv
-from memviz.frameworks.torch import tracing
 
 MIB = 1 << 20
 OPTIMIZERS = {
@@ -139,12 +138,8 @@ class Adapted(nn.Module):
     ],
     ids=["SmolLM2-135M", "SmolLM2-1.7B"],
 )
-def test_runs_recorded_on_a_t4(sizes, tokens, attention, allocated, reserved, monkeypatch):
+def test_runs_recorded_on_a_t4(sizes, tokens, attention, allocated, reserved):
     """MiB as measured by the author of github.com/Anassbzdd/fitcheck, with checkpointed LoRA."""
-    one_sketch = tracing.graph_from  # other batches would triple the time
-    monkeypatch.setattr(
-        tracing, "graph_from", lambda *a, **k: one_sketch(*a, **k | {"fixed_batch": "a test"})
-    )
     names = (
         "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
     )

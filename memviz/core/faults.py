@@ -4,6 +4,7 @@ import math
 from typing import TYPE_CHECKING
 
 from memviz.core.optimizers import OPTIMIZER_STATES
+from memviz.core.sharding import ENGINES, MOST_CARDS, NONE, policy_is_sound
 from memviz.core.topology import NOBODY, Role, Topology
 from memviz.support.units import ITEM_BYTES, MOST_AXES, MOST_BYTES
 
@@ -25,9 +26,11 @@ def topology_fault(topology: Topology) -> str | None:
     if len(written) < len(topology.tensors):
         return "a tensor has no operator that writes it"
     if not topology.results or not written.issuperset(
-        topology.results + topology.trained + (topology.outputs or ())
+        topology.results + topology.trained + topology.gradients + (topology.outputs or ())
     ):
         return "its results are missing"
+    if len(topology.gradients) not in (0, len(topology.trained)):
+        return "its gradients are not those of its weights"
     for call in topology.calls:
         is_inside = 0 <= call.start <= call.stop <= topology.forward_count
         has_inputs = written.issuperset(call.inputs + call.copied_inputs)
@@ -68,6 +71,17 @@ def settings_fault(graph: "Graph") -> str | None:
     for kind in graph.types:
         if kind.dtype not in ITEM_BYTES or not len(kind.shape) == len(kind.per_sample) <= MOST_AXES:
             return "a tensor's type makes no sense"
+        if len(kind.laws) not in (0, len(kind.phases or kind.shape)):
+            return "a tensor's type makes no sense"
+    laws = {law for kind in graph.types for law in kind.laws}
+    laws.update(operator.flop_law for operator in graph.operators)
+    if not all(term.is_sound for law in laws for term in law):
+        return "something grows in a way that makes no sense"
+    lengths = graph.lengths
+    if (graph.length is not None or lengths) and not (
+        lengths and 0 < lengths.least <= (graph.length or 0) <= lengths.most <= MOST_BYTES
+    ):
+        return "its length makes no sense"
     if (
         graph.optimizer not in OPTIMIZER_STATES and not graph.traced_updates
     ) or not 0 < graph.batch <= MOST_BYTES:
@@ -81,6 +95,12 @@ def settings_fault(graph: "Graph") -> str | None:
         )
     ):
         return "its optimizer's step makes no sense"
+    is_spread = graph.sharding in ENGINES and 0 < graph.cards <= MOST_CARDS
+    has_gradients = len(graph.topology.gradients) == len(graph.topology.trained)
+    if not is_spread or (graph.sharding != NONE and not (graph.is_eager and has_gradients)):
+        return "its sharding makes no sense"
+    if graph.policy and not policy_is_sound(graph.policy):
+        return "its mixed precision makes no sense"
     if not graph.own_plan <= graph.topology.key_set:
         return "its plan names an operator that it does not have"
     starts = list(graph.stage_starts.values())

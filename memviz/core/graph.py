@@ -3,16 +3,19 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, wraps
+from functools import cache, cached_property, partial, wraps
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from memviz.core import sharding as shards
 from memviz.core.faults import settings_fault, topology_fault
+from memviz.core.growth import Law, Lengths, value_of
 from memviz.core.optimizers import Updates, Weight, parse_optimizer, updates_of
 from memviz.core.plan import Plan, as_plan, unaccompanied, unsafe_to_recompute
+from memviz.core.sharding import DDP, FSDP, NONE, Policy
 from memviz.core.tensor_types import TensorType
 from memviz.core.topology import Integers, Mask, Operator, Role, Tensor, Topology
 from memviz.support.errors import (
@@ -26,6 +29,7 @@ from memviz.support.errors import (
 from memviz.support.files import FilePath, open_record, read_json, save_record
 from memviz.support.patterns import Patterns, as_patterns, select
 from memviz.support.units import (
+    ITEM_BYTES,
     MOST_BYTES,
     Shape,
     format_size,
@@ -35,6 +39,8 @@ from memviz.support.units import (
 
 Owner = TypeVar("Owner", "Graph", Topology)
 T = TypeVar("T")
+
+SIZES = ("batch", "dtype", "length", "sharding", "cards")
 
 
 class Timing(msgspec.Struct, frozen=True):
@@ -46,6 +52,20 @@ class Timing(msgspec.Struct, frozen=True):
     """Of a whole step without recomputation."""
     forward: tuple[float, ...]
     """Of each forward operator."""
+
+
+class Variant(msgspec.Struct, frozen=True):
+    """What a step consists of, under the names that a Graph has for it."""
+
+    topology: Topology
+    types: tuple[TensorType, ...]
+    batch: int
+    length: int | None
+    lengths: Lengths | None
+
+    @classmethod
+    def of(cls, graph: "Graph") -> "Variant":
+        return cls(*(getattr(graph, name) for name in cls.__struct_fields__))
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,12 +105,25 @@ class Graph:
     doubts: tuple[str, ...] = ()
     """Sentences that say why its figures may not be those of the real step."""
     doubts_if: dict[str, str] = field(default_factory=dict)
-    """Those that `another dtype` or a `batch of 1` would add."""
+    """Those that `another dtype` or a `batch of 1` would add, among other causes."""
+    length: int | None = None
+    """Of its sequences, if its inputs are tokens."""
+    lengths: Lengths | None = None
+    positions: int = 0
+    """The longest sequence that the model's config names, if it names one."""
+    other: Variant | None = None
+    """Where PyTorch runs other operators at batch 1: that step, or from there the larger one."""
+    sharding: str = NONE
+    cards: int = 1
+    """With `ddp` or `fsdp`, the step and its batch are those of one card among so many."""
+    blocks: tuple[str, ...] = ()
+    """The modules that FSDP shards, beside the root."""
+    policy: Policy | None = None
 
     def __repr__(self) -> str:
         return (
             f"<Graph {self.name}: {len(self.topology.forward)} layers, "
-            f"{self.parameters:,} parameters, batch {self.batch}, {self.dtype}>"
+            f"{self.parameters:,} parameters, {', '.join(self.sizes_in_words)}>"
         )
 
     @property
@@ -111,8 +144,25 @@ class Graph:
         return {self.tensors[at].name: self.type_of(at).shape for at in positions}
 
     @property
+    def sizes(self) -> dict[str, Any]:
+        """As `at` takes them."""
+        return {name: getattr(self, name) for name in SIZES}
+
+    @property
     def sizes_in_words(self) -> list[str]:
-        return [f"batch {self.batch}", self.dtype]
+        length = [f"length {self.length:,}"] if self.length else []
+        cards = f"{self.sharding.upper()} on {self.cards} card{'s' * (self.cards > 1)}"
+        return [f"batch {self.batch}", *length, self.dtype, *[cards] * (self.sharding != NONE)]
+
+    @property
+    def fixed_length(self) -> str:
+        """Why the length cannot change, if it cannot."""
+        if self.lengths is None:
+            return (
+                "it was traced without one. A PyTorch trace takes axis 1 of token inputs for the "
+                "length, or else the `length_axis` that it is given"
+            )
+        return self.lengths.above * (self.lengths.least == self.lengths.most)
 
     def type_of(self, tensor: int) -> TensorType:
         return self.types[self.tensors[tensor].type]
@@ -130,6 +180,10 @@ class Graph:
     @cached_property
     def flops(self) -> NDArray[np.float64]:
         """Each forward operator's floating-point operations; a multiply-add is two."""
+        if self.length and not self.fixed_length:
+            laws, codes = _flop_laws(self.topology)
+            values = [max(value_of(law, self.batch, self.length), 0) for law in laws]
+            return np.array(values, dtype=np.float64).take(codes)
         per_sample, constant = _flop_terms(self.topology)
         return np.asarray(np.maximum(per_sample * self.batch + constant, 0.0))
 
@@ -152,12 +206,17 @@ class Graph:
     def updates(self) -> Updates:
         """For a PyTorch graph, those of the optimizer's default implementation on its device."""
         temporaries = "all" if self.device == "cuda" else "one"
-        return self.traced_updates or self.updates_with(temporaries if self.is_eager else "none")
+        if not self.traced_updates:
+            return self.updates_with(temporaries if self.is_eager else "none")
+        trained = list(self.topology.trained)
+        share = self.stored_bytes[trained].sum() / max(self.nbytes[trained].sum(), 1)
+        return self.traced_updates.scaled(share) if self.sharding == FSDP else self.traced_updates
 
     def updates_with(self, temporaries: str) -> Updates:
         trained = list(self.topology.trained) or self.topology.by_role[Role.PARAMETER_GRADIENT]
-        elements, nbytes = self.elements[trained], self.nbytes[trained]
-        masters = 4 * elements * (self.master_weights & (nbytes < 4 * elements))
+        elements, nbytes = self.elements[trained], self.stored_bytes[trained]
+        has_masters = self.master_weights and self.sharding != FSDP  # else the shards are those
+        masters = 4 * elements * (has_masters & (nbytes < 4 * elements))
         names = [self.tensors[at].name for at in trained]
         weights = list(map(Weight, names, nbytes.tolist(), masters.tolist()))
         return updates_of(self.optimizer, weights, temporaries if weights else "none")
@@ -167,18 +226,54 @@ class Graph:
         """Whether it is a loop in Python, so that a whole iteration tells if it fits."""
         return self.framework == "torch"
 
+    @property
+    def accumulates(self) -> bool:
+        """Whether the gradients are there before the step."""
+        return bool(len(self.topology.by_role[Role.PARAMETER_GRADIENT]))
+
+    def stored_dtype(self, tensor: int) -> str:
+        """Of FSDP's shard of a weight, or of its gradient."""
+        own = self.type_of(tensor).dtype
+        is_trained = (
+            tensor in _trained(self.topology) or self.tensors[tensor].role != Role.PARAMETER
+        )
+        if self.policy and own == self.dtype:
+            return self.policy.trained if is_trained else self.policy.frozen
+        return "float32" if self.master_weights and is_trained and ITEM_BYTES[own] < 4 else own
+
+    def reduced_dtype(self, weight: int) -> str:
+        """Of its gradient, on the way between cards."""
+        if self.policy:
+            return self.policy.reduced or self.type_of(weight).dtype
+        return self.stored_dtype(weight)
+
+    @cached_property
+    def stored_bytes(self) -> Integers:
+        """As `nbytes`, but with one card's shard for what FSDP keeps between steps."""
+        nbytes, roles = self.nbytes.copy(), self.topology.by_role
+        sharded = np.append(roles[Role.PARAMETER], roles[Role.PARAMETER_GRADIENT])
+        for at in sharded.tolist() if self.sharding == FSDP else ():
+            elements = shards.shard_elements(self.type_of(at).shape, self.cards)
+            nbytes[at] = elements * ITEM_BYTES[self.stored_dtype(at)]
+        return nbytes
+
+    @property
+    def bucket_bytes(self) -> int:
+        """DDP keeps a second copy of every gradient, in which it sums them over the cards."""
+        return int(self.nbytes[list(self.topology.trained)].sum()) * (self.sharding == DDP)
+
     @cached_property
     def resident(self) -> dict[str, int]:
         """The bytes that stay allocated between steps, by what they hold."""
         tensors = self.topology.by_role
 
         def total(role: Role) -> int:
-            return int(self.nbytes[tensors[role]].sum())
+            return int(self.stored_bytes[tensors[role]].sum())
 
         return {
             "inputs": total(Role.INPUT),
             "weights": total(Role.PARAMETER) + total(Role.STATISTIC),
-            "gradients": total(Role.PARAMETER_GRADIENT),
+            "gradients": total(Role.PARAMETER_GRADIENT) + self.bucket_bytes,
             "optimizer state": self.updates.state_bytes,
         }
 
@@ -190,14 +285,17 @@ class Graph:
         self,
         *,
         batch: int | None = None,
+        length: int | None = None,
         dtype: Any = None,
         optimizer: str | None = None,
         master_weights: bool | None = None,
         keep_output: bool | None = None,
         expandable_segments: bool | None = None,
+        sharding: str | None = None,
+        cards: int | None = None,
     ) -> "Graph":
         """The same step with other settings. It needs no framework."""
-        graph = self.resized(batch, dtype)
+        graph = self.resized(batch, dtype, length, sharding, cards)
         for doubt in (each for each in graph.doubts if each not in self.doubts):
             warn(doubt, PredictionWarning)
         if optimizer is not None:
@@ -214,26 +312,24 @@ class Graph:
         given = {name: bool(value) for name, value in switches.items() if value is not None}
         return replace(graph, **given) if given else graph  # type: ignore[arg-type]
 
-    def resized(self, batch: int | None = None, dtype: Any = None) -> "Graph":
+    def resized(
+        self,
+        batch: int | None = None,
+        dtype: Any = None,
+        length: int | None = None,
+        sharding: str | None = None,
+        cards: int | None = None,
+    ) -> "Graph":
         """As `at`, but new doubts are only noted."""
-        graph = self
-        if batch is not None and (batch := parse_count(batch, "The batch")) != self.batch:
-            if self.fixed_batch:
-                raise ShapeError(
-                    f"The batch of {self.name} is fixed at {self.batch}: {self.fixed_batch}. "
-                    "Build the model for the new batch and trace that."
-                )
-            types = tuple(kind.grown(batch - self.batch) for kind in graph.types)
-            graph = replace(graph, batch=batch, types=types)._doubted("batch of 1", batch == 1)
+        batch = self.batch if batch is None else parse_count(batch, "The batch")
+        length = self.length if length is None else parse_count(length, "The length")
+        graph = self if (batch, length) == (self.batch, self.length) else self._sized(batch, length)
         if dtype is not None and (dtype := parse_precision(dtype)) != self.dtype:
-            if all(kind.precision == "fixed" for kind in self.types):
-                raise UsageError(f"{self.name} sets its own dtypes and cannot be cast to {dtype}.")
-            if self.traced_updates:
-                raise UsageError(f"The optimizer was traced in {self.dtype}. Trace with dtype=.")
-            types = tuple(kind.cast(dtype) for kind in graph.types)
-            graph = replace(graph, dtype=dtype, types=types)._doubted("another dtype", True)
+            graph = graph._cast(dtype)
+        graph = graph._spread(sharding, cards)
         if fault := graph._size_fault():
-            raise ShapeError(f"{self.name} cannot run at batch {graph.batch}: {fault}.")
+            sizes = ", ".join(graph.sizes_in_words[: 1 + bool(length)])
+            raise ShapeError(f"{self.name} cannot run at {sizes}: {fault}.")
         return graph
 
     def in_ordinary_loop(self) -> "Graph":
@@ -280,11 +376,18 @@ class Graph:
         saving = np.zeros(len(allowed), dtype=np.int64)
         np.add.at(saving, operators, signs * self.nbytes[tensors])
         allowed[operators] &= saving[operators] > 0
+        allowed[self._between_shards] = False
         return allowed
+
+    @property
+    def _between_shards(self) -> list[int]:
+        return _crossing(self.topology)(self.blocks) if self.sharding == FSDP else []
 
     def why_kept(self, position: int) -> str:
         """For a forward operator that a plan names in vain, worded to follow "it"."""
         operator = self.operators[position]
+        if position in self._between_shards:
+            return "passes between sharded modules, which have their weights only in their turn"
         if operator.copies and self.topology.recomputable[position] > self.recomputable[position]:
             return "would need a copy of what it reads from outside the step, which is no smaller"
         return operator.pinned or operator.caveat
@@ -338,9 +441,103 @@ class Graph:
     @classmethod
     def from_document(cls, document: Any, path: FilePath) -> "Graph":
         graph = open_record(document, path, "graph", cls)
-        if fault := topology_fault(graph.topology) or settings_fault(graph) or graph._size_fault():
+        if fault := graph._fault() or (graph.other and graph._as_other()._fault()):
             raise FileError(f"{path} is a damaged graph: {fault}.")
         return graph
+
+    def _fault(self) -> str | None:
+        return topology_fault(self.topology) or settings_fault(self) or self._size_fault()
+
+    def _as_other(self) -> "Graph":
+        """What names operators by position finds them again by their keys."""
+        assert self.other is not None
+        own, keys, timing = self.topology.keys, self.other.topology.keys, self.timing
+        positions = {key: at for at, key in enumerate(keys)}
+        starts = {
+            name: next((positions[key] for key in own[start:] if key in positions), 0)
+            for name, start in self.stage_starts.items()
+        }
+        if timing:
+            seconds = dict(zip(own, timing.forward, strict=True))
+            timing = msgspec.structs.replace(timing, forward=tuple(seconds.get(k, 0) for k in keys))
+        return replace(
+            self,
+            **msgspec.structs.asdict(self.other),
+            other=Variant.of(self),
+            own_plan=self.own_plan.intersection(keys),
+            stage_starts=starts,
+            timing=timing,
+        )
+
+    def _spread(self, sharding: str | None, cards: int | None) -> "Graph":
+        """Several cards mean FSDP, unless another engine is named or set already."""
+        engine = self.sharding if sharding is None else shards.parse_sharding(sharding)
+        count = (
+            (1 if engine == NONE else self.cards) if cards is None else shards.parse_cards(cards)
+        )
+        if engine == NONE and count > 1:
+            if sharding is not None:
+                raise UsageError(f'{count} cards need sharding="ddp" or "fsdp".')
+            engine = FSDP
+        if (engine, count) == (self.sharding, self.cards):
+            return self
+        if not self.is_eager:
+            raise UsageError(
+                f"Sharding is PyTorch's, and {self.name} is no PyTorch graph. `fit` with "
+                "total_batch= divides a batch over devices."
+            )
+        if len(self.topology.gradients) < len(self.topology.trained):
+            raise UsageError(f"This graph of {self.name} does not know its gradients. Trace again.")
+        graph = replace(self, sharding=engine, cards=count)
+        if (engine == FSDP) == (self.sharding == FSDP):
+            return graph
+        blocks, other = self.blocks if engine == FSDP else None, self.other
+        if other:
+            other = msgspec.structs.replace(other, topology=_released(other.topology)(blocks))
+        return replace(graph, topology=_released(self.topology)(blocks), other=other)
+
+    def _sized(self, batch: int, length: int | None) -> "Graph":
+        if batch != self.batch and self.fixed_batch:
+            raise ShapeError(
+                f"The batch of {self.name} is fixed at {self.batch}: {self.fixed_batch}. "
+                "Build the model for the new batch and trace that."
+            )
+        graph = self._as_other() if self.other and (batch == 1) != (self.batch == 1) else self
+        if length is not None and length != graph.length:
+            graph._require_length(length)
+            graph = graph._doubted("unaligned length", length % 8 != 0)
+            graph = graph._doubted("aligned length", length % 8 == 0)
+        types = tuple(
+            kind.at(batch, length) if kind.laws and length else kind.grown(batch - graph.batch)
+            for kind in graph.types
+        )
+        graph = replace(graph, batch=batch, length=length, types=types)
+        return graph._doubted("batch of 1", batch == 1)._doubted("another size", True)
+
+    def _require_length(self, length: int) -> None:
+        if (lengths := self.lengths) is None:
+            raise ShapeError(f"{self.name} has no length to change: {self.fixed_length}.")
+        if not lengths.least <= length <= lengths.most:
+            span = f"holds for lengths from {lengths.least:,} to {lengths.most:,}"
+            span = f"has its length fixed at {self.length:,}" if self.fixed_length else span
+            raise ShapeError(
+                f"The graph of {self.name} {span}: "
+                f"{lengths.below if length < lengths.least else lengths.above}. "
+                f"If the model runs at length {length:,}, trace it there."
+            )
+
+    def _cast(self, dtype: str) -> "Graph":
+        if all(kind.precision == "fixed" for kind in self.types):
+            raise UsageError(f"{self.name} sets its own dtypes and cannot be cast to {dtype}.")
+        if self.traced_updates:
+            raise UsageError(f"The optimizer was traced in {self.dtype}. Trace with dtype=.")
+
+        def cast(step: Graph | Variant) -> tuple[TensorType, ...]:
+            return tuple(kind.cast(dtype) for kind in step.types)
+
+        other = self.other and msgspec.structs.replace(self.other, types=cast(self.other))
+        graph = replace(self, dtype=dtype, types=cast(self), other=other)
+        return graph._doubted("another dtype", True)
 
     def _doubted(self, cause: str, holds: bool) -> "Graph":
         doubt = self.doubts_if.get(cause)
@@ -376,8 +573,30 @@ def remembered(function: Callable[[Owner], T]) -> Callable[[Owner], T]:
 
 
 @remembered
+def _released(topology: Topology) -> Callable[[tuple[str, ...] | None], Topology]:
+    return cache(partial(shards.with_gradients_released, topology))
+
+
+@remembered
+def _crossing(topology: Topology) -> Callable[[tuple[str, ...]], list[int]]:
+    return cache(partial(shards.crossing_operators, topology))
+
+
+@remembered
+def _trained(topology: Topology) -> frozenset[int]:
+    return frozenset(topology.trained)
+
+
+@remembered
 def _flop_terms(topology: Topology) -> NDArray[np.float64]:
     return np.array([operator.flops for operator in topology.forward], dtype=np.float64).T
+
+
+@remembered
+def _flop_laws(topology: Topology) -> tuple[list[Law], Integers]:
+    numbers: dict[Law, int] = {}
+    codes = [numbers.setdefault(each.flop_law, len(numbers)) for each in topology.forward]
+    return list(numbers), np.array(codes, dtype=np.int64)
 
 
 @remembered

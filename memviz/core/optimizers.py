@@ -1,9 +1,11 @@
 """What an optimizer holds between its steps, and takes during one."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from memviz.support.errors import require_choice
 
@@ -34,6 +36,11 @@ class Updates(Struct, frozen=True):
     def is_state(self, each: Allocation) -> bool:
         """Whether it outlasts the update that made it."""
         return each.end > (self.first_steps if each.start < self.first_steps else len(self.steps))
+
+    def scaled(self, share: float) -> "Updates":
+        """For a shard of the weights."""
+        allocations = (replace(e, nbytes=math.ceil(e.nbytes * share)) for e in self.allocations)
+        return replace(self, allocations=tuple(allocations))
 
     @property
     def state_bytes(self) -> int:

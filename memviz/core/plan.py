@@ -17,6 +17,12 @@ from memviz.support.files import FilePath, open_record, read_json, save_record
 Name = TypeVar("Name", int, str)
 """Of an operator: its position in a graph, or its key."""
 
+WEIGHT_CAST = "weight_cast"
+COME_AND_GO = {"clone", WEIGHT_CAST}
+"""With a batch of one, or with autocast's cache. That is no departure from a plan."""
+_PADDING = "constant_pad_nd"
+"""Attention pads its mask at some lengths only."""
+
 
 def operator_keys(operators: Iterable[tuple[str, str]]) -> list[str]:
     """A key `scope:kind#occurrence` for each (name, kind), given in execution order.
@@ -79,6 +85,9 @@ class Setting(Struct, frozen=True, omit_defaults=True):
     """The card whose kernels were traced."""
     allocator: str | None = None
     """Another rule than the framework's own. `simulate` follows it too."""
+    length: int | None = None
+    sharding: str | None = None
+    cards: int | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,6 +108,8 @@ class Plan:
     shortfall: str = field(default="", compare=False)
     """What `apply` must say, where it cannot reach the peak of those checkpoints."""
     setting: Setting = field(default=Setting(), compare=False)
+    kept: frozenset[str] = field(default=frozenset(), compare=False)
+    """The keys of the operators within `segments` whose results their checkpoints keep."""
 
     def __repr__(self) -> str:
         chosen_by = f" ({self.strategy})" if self.strategy else ""
@@ -114,7 +125,7 @@ class Plan:
 
     def as_applied(self) -> "Plan":
         """As `apply` follows it: operator by operator, without checkpoints."""
-        return replace(self, segments=(), shortfall="", setting=Setting())
+        return replace(self, segments=(), kept=frozenset(), shortfall="", setting=Setting())
 
     def departs_from(self, fingerprint: Fingerprint) -> bool:
         """Whether it was made for this model, but for a run of it with other operators."""
@@ -125,7 +136,7 @@ class Plan:
         own = self.fingerprint
         if own is None or not fingerprint.execution or own.wiring != fingerprint.wiring:
             return ""
-        missing = never_run(self.recomputed.difference(keys, own.optional))
+        missing = never_run(self._lacking(keys))
         if own.execution == fingerprint.execution:
             return missing
         if own.operators and fingerprint.operators:
@@ -134,14 +145,19 @@ class Plan:
 
     def check(self, fingerprint: Fingerprint, keys: Iterable[str]) -> None:
         """Raise a `PlanError` that says what differs, unless the plan was made for this model."""
-        optional = self.fingerprint.optional if self.fingerprint else ()
         if self.fingerprint and self.fingerprint.wiring != fingerprint.wiring:
             difference = self.fingerprint.differences(fingerprint)
-        elif missing := self.recomputed.difference(keys, optional):
+        elif missing := self._lacking(keys):
             difference = f"this one has no operator {listing(sorted(missing), most=3)}"
         else:
             return
         raise for_another_model(difference)
+
+    def _lacking(self, keys: Iterable[str]) -> list[str]:
+        absent = self.recomputed.difference(
+            keys, self.fingerprint.optional if self.fingerprint else ()
+        )
+        return [key for key in absent if not may_be_absent(key)]
 
     def save(self, path: FilePath) -> None:
         save_record(path, "plan", self)
@@ -191,6 +207,10 @@ def never_run(keys: Iterable[str]) -> str:
     """Of planned operators that a run lacks, worded to follow "it"."""
     names = sorted(map(shown, keys))
     return f"never runs the planned {listing(names, most=5)}" if names else ""
+
+
+def may_be_absent(key: str) -> bool:
+    return key.rpartition(":")[2].partition("#")[0] in (*COME_AND_GO, _PADDING)
 
 
 def shown(key: str) -> str:

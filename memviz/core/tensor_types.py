@@ -1,17 +1,19 @@
 """The shape and dtype of a tensor, and how they follow a graph's sizes."""
 
 import math
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
 
+from memviz.core.growth import Law, value_of
 from memviz.support.units import ITEM_BYTES, Shape
 
 Precision = Literal["fixed", "model", "at least float32"]
 
 
 class TensorType(msgspec.Struct, frozen=True):
-    """A shape and a dtype, and how they follow the graph's batch and dtype."""
+    """A shape and a dtype, and how they follow the graph's batch, length and dtype."""
 
     shape: Shape
     per_sample: Shape
@@ -20,6 +22,8 @@ class TensorType(msgspec.Struct, frozen=True):
     precision: Precision = "model"
     phases: tuple[tuple[int, int], ...] = ()
     """Of a flat buffer as long as the longest of several: each one's length and its growth."""
+    laws: tuple[Law, ...] = ()
+    """Of a tensor that follows the sequence length: one for each dimension, or for each phase."""
 
     @property
     def elements(self) -> int:
@@ -30,11 +34,23 @@ class TensorType(msgspec.Struct, frozen=True):
         return self.elements * ITEM_BYTES[self.dtype]
 
     def grown(self, samples: int) -> "TensorType":
+        return self._with([(n + step * samples, step) for n, step in self._numbers])
+
+    def at(self, batch: int, length: int) -> "TensorType":
+        """Of a type that has `laws`."""
+        values = [(value_of(e, batch, length), value_of(e, batch + 1, length)) for e in self.laws]
+        return self._with([(own, more - own) for own, more in values])
+
+    @property
+    def _numbers(self) -> Iterable[tuple[int, int]]:
+        return self.phases or zip(self.shape, self.per_sample, strict=True)
+
+    def _with(self, numbers: list[tuple[int, int]]) -> "TensorType":
         if self.phases:
-            phases = tuple((length + step * samples, step) for length, step in self.phases)
-            return msgspec.structs.replace(self, shape=(max(max(phases)[0], 1),), phases=phases)
-        pairs = zip(self.shape, self.per_sample, strict=True)
-        return msgspec.structs.replace(self, shape=tuple(n + step * samples for n, step in pairs))
+            longest = max(max(numbers)[0], 1)
+            return msgspec.structs.replace(self, shape=(longest,), phases=tuple(numbers))
+        shape, per_sample = (tuple(each[side] for each in numbers) for side in (0, 1))
+        return msgspec.structs.replace(self, shape=shape, per_sample=per_sample)
 
     def cast(self, dtype: str) -> "TensorType":
         if self.precision == "fixed":

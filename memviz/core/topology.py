@@ -9,9 +9,11 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
+from memviz.core.growth import Law
 from memviz.core.plan import Fingerprint
 
 NOBODY = -1
+IN_THE_LOSS = "belongs to the loss"
 
 Integers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -81,6 +83,10 @@ class Operator(Struct, frozen=True, omit_defaults=True, gc=False):
     """Groups of forward operators. One that is recomputed whole lifts the caveat."""
     copies: tuple[int, ...] = ()
     """Private copies of what it reads from outside the step, made only for a second run."""
+    flop_law: Law = ()
+    """In place of `flops`, in a graph whose length can change."""
+    draws: bool = False
+    """Whether it uses up random numbers. Only a PyTorch trace notes it."""
 
     @property
     def writes(self) -> tuple[int, ...]:
@@ -136,6 +142,8 @@ class Topology:
     """In the order in which they begin."""
     outputs: tuple[int, ...] | None = None
     """What the model returns, and a loop may hold on to. Only a PyTorch trace notes it."""
+    gradients: tuple[int, ...] = ()
+    """The tensor that the step makes for each of `trained`. Only a PyTorch trace notes it."""
 
     def __hash__(self) -> int:
         return hash(self.fingerprint.wiring)
@@ -168,6 +176,15 @@ class Topology:
                     if 0 <= self.producers[tensor] < self.forward_count:
                         saved[operator.gradient_of][tensor] = None
         return [tuple(tensors) for tensors in saved]
+
+    @cached_property
+    def backward_of(self) -> list[list[int]]:
+        """For each forward operator, those that compute its gradients."""
+        owned: list[list[int]] = [[] for _ in self.forward]
+        for position, operator in enumerate(self.operators):
+            if operator.gradient_of != NOBODY:
+                owned[operator.gradient_of].append(position)
+        return owned
 
     @cached_property
     def held_if_kept(self) -> list[tuple[int, ...]]:

@@ -10,6 +10,7 @@ from inspect import Parameter, Signature
 from typing import Any, Generic, TypeVar
 
 from memviz.core.optimizers import Optimizer, parse_optimizer
+from memviz.core.sharding import parse_cards, parse_mixed_precision, parse_sharding
 from memviz.support.cards import card_named
 from memviz.support.errors import UsageError
 from memviz.support.patterns import Patterns
@@ -76,6 +77,17 @@ class Workload:
     batch_axis = Option[int | Mapping[str, int] | None](
         None, "The axis of the batch.", "--batch-axis N", only="mxnet torch paddle"
     )
+    length = Option[int | None](
+        None,
+        "Another sequence length.",
+        "--length N",
+        only="torch",
+        after_tracing=True,
+        parse=partial(parse_count, what="The length"),
+    )
+    length_axis = Option[int | Mapping[str, int] | None](
+        None, "The axis of the length.", "--length-axis N", only="torch"
+    )
     dtype = Option[Any](
         None,
         "Casts inputs and weights, as to float16.",
@@ -92,6 +104,9 @@ class Workload:
     )
     frozen = Option[Patterns](
         (), "Weights or layers not trained.", "--frozen PATTERN", only="mxnet torch tensorflow"
+    )
+    lora = Option[Any](
+        None, "Train adapters of this rank, for a model by its config.", "--lora N", only="torch"
     )
     training = Option(
         True, "Without it, the forward pass alone.", "--inference", only="mxnet torch"
@@ -129,6 +144,29 @@ class Workload:
         "--expandable-segments",
         only="torch",
         after_tracing=True,
+    )
+    sharding = Option[str | None](
+        None,
+        "ddp or fsdp, for one card's share of the training.",
+        "--sharding NAME",
+        only="torch",
+        after_tracing=True,
+        parse=parse_sharding,
+    )
+    cards = Option[int | None](
+        None,
+        "How many train together.",
+        "--cards N",
+        only="torch",
+        after_tracing=True,
+        parse=parse_cards,
+    )
+    mixed_precision = Option[tuple[str, str] | None](
+        None,
+        "FSDP gathers weights in this dtype.",
+        "--mixed-precision TYPE",
+        only="torch",
+        parse=parse_mixed_precision,
     )
     accumulate = Option(False, "Gradients are there before the step.", "--accumulate", only="torch")
     autocast = Option[Any](

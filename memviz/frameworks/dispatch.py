@@ -17,7 +17,7 @@ _PACKAGES = {
     "tensorflow": ("tensorflow", "keras", "tf_keras"),
 }
 """For each folder here, the packages from whose classes its models derive."""
-_LOOP_SETTINGS = ("master_weights", "keep_output", "expandable_segments")
+_LOOP_SETTINGS = ("master_weights", "keep_output", "expandable_segments", "sharding", "cards")
 
 
 def named(name: str) -> Framework:

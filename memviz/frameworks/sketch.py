@@ -1,12 +1,13 @@
-"""From a step read at a few batch sizes to a Graph that knows every batch size."""
+"""From a step read at a few sizes to a Graph that knows every size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from memviz.core.faults import topology_fault
 from memviz.core.graph import Graph
+from memviz.core.growth import CONSTANT, Point, closest_law, exact_law
 from memviz.core.plan import Fingerprint
 from memviz.core.tensor_types import Precision, TensorType
 from memviz.core.topology import ModuleCall, Operator, Recomputation, Role, Tensor, Topology
@@ -42,6 +43,7 @@ class Sketch(NamedTuple):
     calls: tuple[ModuleCall, ...] = ()
     recomputation: Recomputation = "replay"
     outputs: tuple[int, ...] | None = None
+    gradients: tuple[int, ...] = ()
 
     def outline(self) -> list[object]:
         """All that must be the same at every batch size."""
@@ -67,23 +69,61 @@ def graph_from(
             hint = " (traced at batch 2, it may be free to change)" if batch == 1 else ""
             fixed_batch = str(error).rstrip(".") + hint
 
-    numbers: dict[TensorType, int] = {}
-    tensors = []
-    for values in zip(here.values, above.values, far.values, strict=True):
-        number = numbers.setdefault(_type(*values, distance), len(numbers))
-        tensors.append(Tensor(values[0].name, values[0].role, number))
+    columns = zip(here.values, above.values, far.values, strict=True)
     operators = []
     for operator, larger in zip(here.operators, above.operators, strict=True):
         growth = larger.flops[1] - operator.flops[1]
         operators.append(replace(operator, flops=(growth, operator.flops[1] - growth * batch)))
+    types = [_type(*values, distance) for values in columns]
+    return assembled(here, operators, types, batch=batch, fixed_batch=fixed_batch, **fields)
+
+
+def graph_through(sketches: Mapping[Point, Sketch], **fields: Any) -> Graph:
+    """From sketches of one outline at three batches and lengths. It is at the first of those."""
+    points, (here, *_) = tuple(sketches), sketches.values()
+    operators = [
+        replace(own, flop_law=closest_law(points, tuple(each.flops[1] for each in (own, *others))))
+        if own.key
+        else own
+        for own, *others in zip(*(each.operators for each in sketches.values()), strict=True)
+    ]
+    known: dict[object, TensorType] = {}
+    types = []
+    for values in zip(*(each.values for each in sketches.values()), strict=True):
+        if (key := tuple(value[2:] for value in values)) not in known:
+            known[key] = _type_through(points, values)
+        types.append(known[key])
+    return assembled(here, operators, types, batch=points[0][0], length=points[0][1], **fields)
+
+
+def assembled(
+    here: Sketch, operators: list[Operator], types: list[TensorType], **fields: Any
+) -> Graph:
+    numbers: dict[TensorType, int] = {}
+    tensors = []
+    for value, kind in zip(here.values, types, strict=True):
+        if value.dtype not in ITEM_BYTES:
+            raise ModelError(f"{value.name} has the dtype {value.dtype}, whose size is not known.")
+        tensors.append(Tensor(value.name, value.role, numbers.setdefault(kind, len(numbers))))
     parts: dict[str, Any] = here._asdict() | {"fingerprint": here.fingerprint or _fingerprint(here)}
     del parts["operators"], parts["values"]
     topology = Topology(tuple(operators), tuple(tensors), **parts)
     if fault := topology_fault(topology):
         raise ModelError(f"The step cannot be followed: {fault}.")
-    return Graph(
-        topology=topology, types=tuple(numbers), batch=batch, fixed_batch=fixed_batch, **fields
-    )
+    return Graph(topology=topology, types=tuple(numbers), **fields)
+
+
+def _type_through(points: tuple[Point, ...], values: tuple[Value, ...]) -> TensorType:
+    """A shape must follow a law exactly. Scratch may jump where another kernel takes over."""
+    own, laws = values[0], []
+    for numbers in zip(*(each.phases or each.shape for each in values), strict=False):
+        if (law := (closest_law if own.phases else exact_law)(points, numbers)) is None:
+            raise ModelError(f"{own.name} does not grow evenly with the length")
+        laws.append(law)
+    phases = ((0, 0),) * len(laws) if own.phases else ()
+    kind = TensorType((1,), (0,), own.dtype, own.precision, phases, tuple(laws)).at(*points[0])
+    follows = any(term.curve != CONSTANT for law in laws for term in law)
+    return kind if follows else replace(kind, laws=())
 
 
 def _require_even_growth(here: Sketch, above: Sketch, far: Sketch, distance: int) -> None:
@@ -97,8 +137,6 @@ def _require_even_growth(here: Sketch, above: Sketch, far: Sketch, distance: int
 
 
 def _type(value: Value, above: Value, far: Value, distance: int) -> TensorType:
-    if value.dtype not in ITEM_BYTES:
-        raise ModelError(f"{value.name} has the dtype {value.dtype}, whose size is not known.")
     if value.phases:
         # Another kernel may take over between two batch sizes, and that jump is no growth.
         phases = tuple(

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from memviz.core.graph import Graph, Timing
 from memviz.core.plan import Plan, as_plan
+from memviz.core.sharding import NONE
 from memviz.frameworks import dispatch
 from memviz.frameworks.trial import POOL, STEP, Trial
 from memviz.frameworks.worker import OutOfMemoryError, WorkerCrashError, WorkerTimeoutError
@@ -19,7 +20,7 @@ from memviz.measuring.measurement import Measurement, Run, Status
 from memviz.models import open_workload
 from memviz.simulation.profile import simulate
 from memviz.sizing.allowance import Allowance
-from memviz.sizing.batches import largest_batch
+from memviz.sizing.axes import Axis
 from memviz.sizing.capacity import Capacity
 from memviz.support.devices import Device
 from memviz.support.errors import DeviceError, EngineError, UsageError
@@ -103,6 +104,15 @@ class Bench:
         self._calibrates, device = options.pop("calibrate", False), options.pop("device", None)
         own = {n: options.pop(n) for n in ("warmup", "steps", "seed", "timeout") if n in options}
         workload = open_workload(model, inputs, options)
+        if (
+            workload.sharding not in (None, NONE)
+            or (workload.cards or 1) > 1
+            or workload.mixed_precision
+        ):
+            raise UsageError(
+                "`measure` trains on one device, so it takes no sharding. Record one rank of your "
+                "own run, and open that with `read_snapshot`."
+            )
         self.framework = dispatch.framework_of(workload)
         device = device or workload.device or ("cuda" if workload.gpu else "auto")
         chosen, self.note = self.framework.choose_device(str(device))
@@ -121,7 +131,7 @@ class Bench:
         if (verdict := capacity.verdict(simulate(graph, plan))).fits:
             return ""
         needed, room = verdict.needed_bytes, capacity.room(graph)
-        batch = 0 if graph.fixed_batch else largest_batch(graph, plan, capacity)
+        batch = 0 if graph.fixed_batch else Axis(graph).furthest(plan, capacity)
         return (
             f"{graph.name} at batch {graph.batch} needs {format_size(needed)}, and "
             f"{device.label} has room for {format_size(room)}. "

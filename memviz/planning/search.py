@@ -14,6 +14,7 @@ from memviz.planning.bound import lower_bound
 from memviz.planning.classics import CLASSIC_PLANS
 from memviz.planning.population import Found, Population, best_of
 from memviz.planning.seeds import seed_plans
+from memviz.simulation.logits import remark_on_logits
 from memviz.simulation.profile import Profile, simulate
 from memviz.support.devices import core_count
 from memviz.support.errors import BudgetError, require_choice
@@ -175,5 +176,5 @@ def _unmet(least: Profile, budget: int) -> BudgetError:
         f"{least.step_name(least.peak_step)}, holds {', '.join(roles)} and "
         f"{format_size(least.peak_bytes - least.live_bytes)} of allocator waste; the largest "
         f"tensors are {', '.join(largest)}. {advice} below {format_size(bound)}. "
-        "A smaller batch or float16 lowers both."
+        + " ".join(remark_on_logits(least) or ["A smaller batch or float16 lowers both."])
     )

@@ -11,9 +11,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from memviz.core.graph import Graph
+from memviz.core.sharding import NONE
 from memviz.core.timeline import OPTIMIZER, Blocks, Buffers, Coded, Steps, Timeline, Use
 from memviz.core.topology import NOBODY, Integers, Mask, Role
 from memviz.simulation.allocators import caching
+from memviz.simulation.fsdp import rank_step
 from memviz.support.units import MIB
 
 _RESIDENT = {
@@ -57,6 +59,7 @@ class _Clock(NamedTuple):
 
 def iteration(graph: Graph, step: Timeline, is_result: Mask, room: int | None) -> Timeline | None:
     """None if it does not fit in `room`."""
+    step, is_result, streams = rank_step(graph, step, is_result)
     updates, passes = graph.updates, len(step.steps)
     names = updates.steps[updates.first_steps :] * graph.training
     lengths = [1, passes, updates.first_steps * graph.training, passes, len(names)]
@@ -89,9 +92,10 @@ def iteration(graph: Graph, step: Timeline, is_result: Mask, room: int | None) -
         kind = (
             caching.ExpandableAllocator if graph.expandable_segments else caching.CachingAllocator
         )
+        streams = np.concatenate([streams, streams, np.zeros(len(extras), dtype=np.int64)])
         try:
             placed = caching.place(
-                kind(room), both.nbytes, both.starts, both.ends, both.overwritten
+                kind(room), both.nbytes, both.starts, both.ends, both.overwritten, streams
             )
         except caching.CardFullError:
             return None
@@ -99,10 +103,9 @@ def iteration(graph: Graph, step: Timeline, is_result: Mask, room: int | None) -
         placed = _as_in_the_step(step, both, clock)
     both = replace(both, nbytes=placed.nbytes, blocks=placed.blocks, offsets=placed.offsets)
     buffers, blocks = _second_run(both, placed.segments, clock.second)
-    origin = replace(
-        step.origin,
-        unconfirmed="expandable segments" * (graph.expandable_segments and graph.device == "cuda"),
-    )
+    untried = {"expandable segments": graph.expandable_segments, "sharding": graph.sharding != NONE}
+    unconfirmed = (name for name, is_on in untried.items() if is_on and graph.device == "cuda")
+    origin = replace(step.origin, unconfirmed=" and ".join(unconfirmed))
     timeline = Timeline(
         graph.name, origin, _steps(step.steps, names), buffers, blocks, placed.reserved_bytes
     )
@@ -114,9 +117,18 @@ def iteration(graph: Graph, step: Timeline, is_result: Mask, room: int | None) -
 
 
 def _resident(graph: Graph, clock: _Clock) -> Iterator[_Extra]:
-    for tensor, nbytes in zip(graph.tensors, graph.nbytes.tolist(), strict=True):
+    for tensor, nbytes in zip(graph.tensors, graph.stored_bytes.tolist(), strict=True):
         if role := _RESIDENT.get(tensor.role):
-            yield _Extra(tensor.name, nbytes, 0, clock.end, role, type=tensor.type)
+            yield _Extra(
+                tensor.name,
+                nbytes,
+                0,
+                clock.end,
+                role,
+                type=tensor.type if nbytes == graph.types[tensor.type].nbytes else NOBODY,
+            )
+    if graph.bucket_bytes:
+        yield _Extra("DDP's buckets", graph.bucket_bytes, 0, clock.end, Use.WEIGHT_GRADIENT)
 
 
 def _workspaces(graph: Graph, step: Timeline, clock: _Clock) -> Iterator[_Extra]:
@@ -128,7 +140,8 @@ def _workspaces(graph: Graph, step: Timeline, clock: _Clock) -> Iterator[_Extra]
         ("cuBLAS", _PRODUCTS, _LARGE_CUBLAS_BYTES if is_large else _CUBLAS_BYTES),
         ("cuBLASLt", {"addmm"}, _CUBLAS_LT_BYTES),
     )
-    kinds = [graph.operators[at].kind for at in step.steps.names.codes.tolist()]
+    by_code = dict(enumerate(operator.kind for operator in graph.operators))
+    kinds = [by_code.get(code) for code in step.steps.names.codes.tolist()]
     for code, phase in enumerate(step.steps.phases.values):
         own = np.flatnonzero(step.steps.phases.codes == code).tolist()
         for library, users, nbytes in libraries:

@@ -64,7 +64,7 @@ class Profile:
     def __init__(self, graph: Graph, plan: Plan, allocator: str) -> None:
         require_choice("allocator", allocator, ALLOCATORS)
         recomputed, self.given = graph.mask(plan), graph
-        checkpoints = Checkpoints(graph, plan.segments) if plan.segments else None
+        checkpoints = Checkpoints(graph, plan.segments, plan.kept) if plan.segments else None
         graph = checkpoints.graph if checkpoints else graph
         self.graph, self.plan, self.allocator = graph, plan, allocator
         self._rules, self._program = ALLOCATORS[allocator], program(graph)

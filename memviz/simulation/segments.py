@@ -2,11 +2,12 @@
 
 It differs from a replay. A segment runs again all at once, as far as the last tensor that it saves;
 it makes a second copy of an output that it saves itself; and it holds its inputs, and a copy of
-its buffers, until its backward pass ends.
+its buffers, until its backward pass ends. A selective policy keeps the results of some operators,
+which the second run then takes up in their turn.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
@@ -71,10 +72,30 @@ def _joined(first: ModuleCall, second: ModuleCall) -> ModuleCall:
     )
 
 
+def _unpacking(topology: Topology, call: ModuleCall) -> list[int]:
+    """The backward operators that need what the call has saved."""
+    return sorted(
+        position
+        for owner in range(call.start, call.stop)
+        for position in topology.backward_of[owner]
+        for each in [topology.operators[position]]
+        if any(topology.producers[t] < topology.forward_count for t in each.reads + each.holds)
+    )
+
+
+def second_run_end(topology: Topology, call: ModuleCall) -> int:
+    """An operator saves its inputs before it runs, so the last one may not have to."""
+    backward = [topology.operators[position] for position in _unpacking(topology, call)]
+    saved = [topology.producers[t] for each in backward for t in each.reads + each.holds]
+    ends = [*(each.gradient_of for each in backward), *(at + 1 for at in saved if at < call.stop)]
+    return max(ends, default=call.start)
+
+
 class Checkpoints:
     """Some segments of a graph. `graph` becomes the same with the copies that they hold."""
 
-    def __init__(self, graph: Graph, segments: Iterable[Segment]) -> None:
+    def __init__(self, graph: Graph, segments: Iterable[Segment], kept: Container[str]) -> None:
+        self._kept = {at for at, key in enumerate(graph.topology.keys) if key in kept}
         calls = [call for segment in segments for call in calls_of(graph, segment) if call.length]
         self._calls: list[ModuleCall] = []
         for call in sorted(calls, key=lambda call: (call.start, -call.stop)):
@@ -114,17 +135,12 @@ class Checkpoints:
     def _steps(self) -> Iterator[_NodeRun]:
         topology = self.graph.topology
         call_of = {at: call for call in self._calls for at in range(call.start, call.stop)}
-        unpacking = defaultdict(list)  # by call, the backward operators that need what it saved
-        for position, operator in enumerate(topology.operators):
-            writers = (topology.producers[each] for each in operator.reads + operator.holds)
-            if operator.gradient_of in call_of and any(w < topology.forward_count for w in writers):
-                unpacking[call_of[operator.gradient_of]].append(position)
-
+        unpacking = {call: _unpacking(topology, call) for call in self._calls}
         for position, operator in enumerate(topology.operators):
             slots = list(operator.reads + operator.holds)
             if (call := call_of.get(operator.gradient_of)) and position in unpacking[call]:
                 if position == unpacking[call][0]:
-                    yield from self._second_run(call, unpacking[call])
+                    yield from self._second_run(call)
                 slots = self._second_slots(call, slots)
                 if position == unpacking[call][-1]:
                     slots += self._held(call)
@@ -133,33 +149,32 @@ class Checkpoints:
     def _second_slots(self, call: ModuleCall, tensors: Iterable[int]) -> list[int]:
         topology = self.graph.topology
         return [
-            each + len(topology.tensors) * (call.start <= topology.producers[each] < call.stop)
+            each + len(topology.tensors) * (call.start <= at < call.stop and at not in self._kept)
             for each in tensors
+            for at in [topology.producers[each]]
         ]
 
-    def _second_run(self, call: ModuleCall, unpacking: list[int]) -> Iterator[_NodeRun]:
-        """An operator saves its inputs before it runs, so the last one may not have to."""
-        topology = self.graph.topology
-        backward = [topology.operators[position] for position in unpacking]
-        saved = [topology.producers[t] for each in backward for t in each.reads + each.holds]
-        stop = max(
-            *(each.gradient_of for each in backward),
-            *(writer + 1 for writer in saved if writer < call.stop),
-        )
+    def _second_run(self, call: ModuleCall) -> list[_NodeRun]:
+        topology, runs = self.graph.topology, list[_NodeRun]()
+        forward, stop = topology.forward, second_run_end(topology, call)
 
         def own(operators: Iterable[int], before: int) -> list[int]:
-            forward = topology.forward
             used = (t for at in operators for t in forward[at].reads + forward[at].holds)
             return [t for t in used if call.start <= topology.producers[t] < before]
 
         for position in range(call.start, stop):
-            tensors = [*topology.forward[position].reads, *own([position], position + 1)]
+            tensors = [*forward[position].reads, *own([position], position + 1)]
+            if position in self._kept:
+                tensors += forward[position].outputs
+            else:
+                runs.append((position + len(topology.operators), []))
             if position == stop - 1:  # the module's variables last until it is cut short
                 tensors += own(range(stop, call.stop), stop)
-            slots = self._second_slots(call, dict.fromkeys(tensors))
-            if position == stop - 1:  # and so does the copy of its state that it works on
-                slots.append(self._copies(call)[0] + len(topology.tensors))
-            yield position + len(topology.operators), slots
+            for _, slots in runs[-1:]:
+                slots += self._second_slots(call, dict.fromkeys(tensors))
+        if runs and call.start not in self._kept:  # and so does the copy of its state
+            runs[-1][1].append(self._copies(call)[0] + len(topology.tensors))
+        return runs
 
     def _copies(self, call: ModuleCall) -> tuple[int, ...]:
         return self.graph.operators[call.start].copies[-1 - len(call.copied_inputs) :]

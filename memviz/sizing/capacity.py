@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from memviz.core.graph import Graph
+from memviz.core.sharding import FSDP, NONE
 from memviz.core.timeline import OPTIMIZER, Timeline
+from memviz.simulation.logits import remark_on_logits
 from memviz.simulation.profile import Profile, simulate
 from memviz.sizing.allowance import Allowance
 from memviz.support.cards import Card, card_named, cards_named
@@ -91,7 +93,11 @@ class Capacity:
                 yield "the loop holds the output until its step ends"
             else:
                 yield "the loop lets go of the output before backward"
+        if graph.sharding == FSDP:
+            yield "`fully_shard` is on each repeated block and on the root"
         yield "nothing else uses the device"
+        if graph.sharding != NONE and graph.device == "cuda":
+            yield "nothing is set aside for NCCL's own buffers"
         if self.card and not self.given_allowance:
             reserve, aside = self.nbytes - self.card.usable_bytes, self.nbytes - self.room(graph)
             yield (
@@ -139,12 +145,14 @@ class Verdict:
         listed = (f"{name} {format_size(n)}" for name, n in parts if n > _NOTABLE_SHARE * needed)
         phase = self.iteration.steps.phases[self.iteration.peak_step]
         when = "the optimizer's step" if phase == OPTIMIZER else f"the {phase} pass"
+        length = f" of length {graph.length:,}" if graph.length else ""
         cause = (
-            f"Batch {graph.batch} takes {format_size(needed)} where there is room for "
+            f"Batch {graph.batch}{length} takes {format_size(needed)} where there is room for "
             f"{format_size(self.room)}. At its peak, in {when}: {', '.join(listed)}."
         )
         remedies = "; ".join(self._remedies(phase))
-        return [cause, *[f"What would help: {remedies}."] * bool(remedies)]
+        logits = [] if phase == OPTIMIZER else remark_on_logits(self.profile)
+        return [cause, *logits, *[f"What would help: {remedies}."] * bool(remedies)]
 
     def _remedies(self, phase: str) -> Iterator[str]:
         graph, parts = self.profile.graph, self.parts()
@@ -156,9 +164,11 @@ class Verdict:
                 yield f"{remedy}, which saves {format_size(saved)}"
         fixed = parts["weights"] + parts["gradients"] + parts["optimizer state"]
         if phase == OPTIMIZER or fixed > parts["feature maps"]:
-            yield "training fewer weights, narrower weights, or sharding them over several cards"
+            cards = "more cards" if graph.sharding == FSDP else 'several cards (sharding="fsdp")'
+            yield f"training fewer weights, narrower weights, or sharding them over {cards}"
         if phase != OPTIMIZER and parts["feature maps"] > _NOTABLE_SHARE * self.room:
-            smaller = "a smaller batch" if graph.batch > 1 else "smaller inputs"
+            smaller = "shorter sequences" if graph.length else "smaller inputs"
+            smaller = "a smaller batch" if graph.batch > 1 else smaller
             yield smaller if self.profile.plan.recomputed else f"recomputation, or {smaller}"
 
 
@@ -166,9 +176,9 @@ def _other_loops(graph: Graph) -> Iterator[tuple[str, Graph]]:
     if graph.keep_output:
         yield "letting go of the output (keep_output=False)", replace(graph, keep_output=False)
     if graph.device == "cuda" and graph.optimizer in ("adam", "adamw"):
-        yield (
-            "the optimizer's fused=True",
-            replace(graph, traced_updates=graph.updates_with("none")),
-        )
+        # A traced update is that of whole weights, and FSDP's shards are their own masters.
+        has_masters = graph.master_weights and graph.sharding != FSDP
+        fused = replace(graph, sharding=NONE, master_weights=has_masters).updates_with("none")
+        yield "the optimizer's fused=True", replace(graph, traced_updates=fused)
     if graph.device == "cuda" and not graph.expandable_segments:
         yield "expandable segments (unconfirmed)", replace(graph, expandable_segments=True)

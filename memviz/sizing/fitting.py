@@ -1,18 +1,20 @@
-"""`fit`: the largest batch for a capacity, without recomputation and with it."""
+"""`fit`: the largest batch, the longest sequence or the fewest cards, with and without a plan."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from html import escape
 from typing import Any
 
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan, as_plan
+from memviz.core.sharding import FSDP, NONE
 from memviz.models import trace_for
 from memviz.planning.search import search_plan
+from memviz.simulation.logits import remark_on_logits
 from memviz.simulation.profile import Profile, simulate
 from memviz.sizing.allowance import Allowance
-from memviz.sizing.batches import largest_batch
+from memviz.sizing.axes import AXES, BATCH, CARDS, LENGTH, Axis
 from memviz.sizing.capacity import Capacity, Verdict
 from memviz.support.errors import UsageError
 from memviz.support.patterns import Patterns
@@ -26,7 +28,10 @@ _SHARES_OF_THE_REST = (1, 0.6, 0.2)
 
 @dataclass(frozen=True, repr=False)
 class Fit:
-    """Each batch is predicted to fit while the next is not. At 0, not even one sample fits."""
+    """What has grown is predicted to fit while the next is not. At 0, nothing fits.
+
+    The other two of batch, length and cards are the graph's.
+    """
 
     graph: Graph
     capacity_bytes: int
@@ -38,25 +43,30 @@ class Fit:
     total_batch: int | None = None
     capacity: Capacity | None = None
     """The card, where one was named."""
+    grow: str = BATCH
+    length: int | None = None
+    planned_length: int | None = None
+    cards: int = 1
+    planned_cards: int = 1
 
     @property
     def profile(self) -> Profile:
-        """Of the plan at its largest batch."""
-        return self._profile(self.plan, self.planned_batch)
+        """Of the plan, as far as it goes."""
+        return simulate(self._axis.at(self._furthest[1]), self.plan)
 
     @property
     def devices(self) -> int | None:
         """The fewest devices that serve `total_batch` without recomputation."""
-        return self._fewest(self.batch)
+        return self._fewest(self.batch, self.cards)
 
     @property
     def planned_devices(self) -> int | None:
-        return self._fewest(self.planned_batch)
+        return self._fewest(self.planned_batch, self.planned_cards)
 
     def bill(self) -> Table:
-        """Where the capacity goes at each largest batch. Each column sums to the capacity."""
+        """Where the capacity goes in each answer. Each column sums to the capacity."""
         columns = {}
-        plain = self._profile(Plan(), self.batch)
+        plain = simulate(self._axis.at(self._furthest[0]), Plan())
         for name, profile in (("plain", plain), ("planned", self.profile)):
             parts = self._verdict(profile).parts()
             assumed = self.allowance.parts(sum(parts.values())).items()
@@ -72,7 +82,8 @@ class Fit:
         rows = []
         for count in devices or range(1, min(_USUAL_DEVICES, total) + 1):
             least, larger = divmod(total, parse_count(count, "The number of devices"))
-            graph = self.graph.resized(least + bool(larger))
+            axis = Axis(self.graph, CARDS, total) if self._is_spread else None
+            graph = axis.at(count) if axis else self.graph.resized(least + bool(larger))
             plain, planned = (self._verdict(simulate(graph, plan)) for plan in (Plan(), self.plan))
             rows.append(
                 {
@@ -94,43 +105,86 @@ class Fit:
         text = "<br>".join(map(escape, self._sentences()))
         return f'<p class="tex2jax_ignore">{text}</p>{self.bill().worded_html()}'
 
-    def _sentences(self) -> list[str]:
-        def largest(batch: int) -> str:
-            least = self.graph.batch if self.graph.fixed_batch else 1
-            return f"batch {batch}" if batch else f"not even batch {least}"
+    @property
+    def _axis(self) -> Axis:
+        return Axis(self.graph, self.grow, self.total_batch)
 
-        graph, profile = self.graph, self.profile
+    @property
+    def _furthest(self) -> tuple[int, int]:
+        return getattr(self, self.grow), getattr(self, f"planned_{self.grow}")
+
+    @property
+    def _is_spread(self) -> bool:
+        return self.grow == CARDS or self.graph.sharding != NONE
+
+    def _sentences(self) -> list[str]:
+        graph, profile, axis, (plain, planned) = (
+            self.graph,
+            self.profile,
+            self._axis,
+            self._furthest,
+        )
+
+        def worded(value: int) -> str:
+            count = value or axis.span[0]
+            words = f"{count:,} card{'s' * (count > 1)}" if axis.name == CARDS else ""
+            words = words or (f"length {count:,}" if axis.name == LENGTH else f"batch {count}")
+            return words if value else f"not even {words}"
+
         capacity = self.capacity or Capacity(self.capacity_bytes, None, self.allowance)
-        where = f"on one {capacity.label}" if capacity.card else f"in {capacity.label}"
-        answer = f"{largest(self.batch)} without recomputation"
-        if self.plan.recomputed and self.planned_batch:
+        each = "each " if self._is_spread else "one " * bool(capacity.card)
+        where = f"on {each}{capacity.label}" if capacity.card else f"in {capacity.label} {each}"
+        answer = f"{worded(plain)} without recomputation"
+        if self.plan.recomputed and planned:
             answer += (
-                f", batch {self.planned_batch} with a plan that recomputes "
+                f", {worded(planned)} with a plan that recomputes "
                 f"{format_share(profile.recompute)} of the forward pass"
             )
         elif self.plan.recomputed:
             answer += ", nor with the plan"
-        sentences = [f"{graph.name} {where}, {profile.label}: {answer}."]
-        if self.planned_batch < graph.batch:
-            too_large = simulate(graph, self.plan) if self.planned_batch else profile
-            sentences += self._verdict(too_large).explanation()
-        if self.graph.fixed_batch:
-            sentences.append(f"No other batch was tried, as it is fixed: {self.graph.fixed_batch}.")
-        if self.total_batch:
-            sentences.append(
+        title = ", ".join([f"{graph.name} {where}".strip(), *self._conditions(), profile.label])
+        sentences, why = [f"{title}: {answer}.", *self._limits()], remark_on_logits(profile)
+        if not planned or (axis.name != CARDS and planned < getattr(graph, axis.name)):
+            why = self._verdict(simulate(graph, self.plan) if planned else profile).explanation()
+        if self.total_batch and axis.name != CARDS:
+            why.append(
                 f"Devices for a total batch of {self.total_batch}: {self.devices or 'none serve'} "
                 f"without recomputation, {self.planned_devices or 'none serve'} with the plan."
             )
-        return sentences + capacity.assumptions(profile.graph)
+        return sentences + why + capacity.assumptions(profile.graph)
+
+    def _conditions(self) -> Iterator[str]:
+        """The sizes that have not grown."""
+        graph = self.graph
+        if self.grow == CARDS and self.total_batch:
+            yield f"a total batch of {self.total_batch}"
+        elif self.grow != BATCH:
+            yield f"batch {graph.batch}"
+        if graph.length and self.grow != LENGTH:
+            yield f"length {graph.length:,}"
+        if self.grow == CARDS:
+            yield f"under {self._axis.at(2).sharding.upper()}"
+        elif self._is_spread:
+            yield graph.sizes_in_words[-1]
+
+    def _limits(self) -> Iterator[str]:
+        graph, longest = self.graph, max(self.length or 0, self.planned_length or 0)
+        if self.grow == BATCH and graph.fixed_batch:
+            yield f"No other batch was tried, as it is fixed: {graph.fixed_batch}."
+        if self.grow == LENGTH and (lengths := graph.lengths):
+            if not self.planned_length and lengths.least > 2:
+                yield f"Nothing shorter was tried: {lengths.below}."
+            if longest == lengths.most:
+                yield f"Nothing longer was tried: {lengths.above}. Trace it longer if it runs so."
+            elif longest > graph.positions > 0:
+                yield f"That is a matter of memory: its config names {graph.positions:,} positions."
 
     def _verdict(self, profile: Profile) -> Verdict:
         return Verdict(profile, self.allowance.room(self.capacity_bytes))
 
-    def _profile(self, plan: Plan, batch: int) -> Profile:
-        graph = self.graph
-        return simulate(graph if graph.fixed_batch else graph.resized(max(batch, 1)), plan)
-
-    def _fewest(self, batch: int) -> int | None:
+    def _fewest(self, batch: int, cards: int) -> int | None:
+        if self.grow == CARDS:
+            return cards or None
         return -(-self.total_batch // batch) if self.total_batch and batch else None
 
 
@@ -138,6 +192,7 @@ def fit(
     model: Any,
     capacity: Size,
     *,
+    grow: str | None = None,
     inputs: Any = None,
     plan: Plan | None = None,
     total_batch: int | None = None,
@@ -149,6 +204,9 @@ def fit(
 ) -> Fit:
     """The largest batch that fits in a size such as `"16GiB"`, or on a named GPU.
 
+    With `grow="length"` it is the longest sequence, and with `grow="cards"` the fewest cards. That
+    is also the answer where `sharding` is given without `cards`.
+
     A PyTorch model is judged by its whole iteration, and any other by `total_bytes`. A GPU's name
     sets an `Allowance` aside; a size is all the model's unless `allowance` says otherwise. `model`
     is a graph, or anything that `trace` takes. Given a `plan`, none is searched for.
@@ -159,15 +217,18 @@ def fit(
     graph = limit.assumed(trace_for(gpu, model, inputs, options))
     if total_batch is not None:
         total_batch = parse_count(total_batch, "The total batch")
+    is_open = options.get("sharding") not in (None, NONE) and options.get("cards") is None
+    axis = Axis(graph, grow or (CARDS if is_open else BATCH), total_batch)
+    if total_batch and graph.sharding == FSDP and axis.name != CARDS:
+        raise UsageError('Under FSDP the shards depend on the cards: give grow="cards" too.')
 
-    @cache
+    furthest = cache(partial(axis.furthest, capacity=limit))
+
     def largest(plan: Plan) -> int:
-        if graph.fixed_batch:
-            return graph.batch * limit.verdict(simulate(graph, plan)).fits
-        return largest_batch(graph, plan, limit)
+        return axis.rank(furthest(plan))
 
     def sized_for(plan: Plan) -> Graph:
-        return graph.resized(largest(plan) or (graph.batch if graph.fixed_batch else 1))
+        return axis.at(furthest(plan))
 
     def search(near: Plan, effort: str, budget: int | None = None) -> Plan:
         sized = sized_for(near)
@@ -184,10 +245,26 @@ def fit(
                 return found
         return plan
 
-    if plan is None:
-        # Not every tensor grows with the batch, so the real search runs near the final one.
-        plan = search(search_plan(graph, effort="quick", keep=keep, progress=progress), effort)
+    if plan is not None:
+        plan = as_plan(plan)
+    else:
+        # Not every tensor grows alike, so the real search runs near the final size.
+        first = axis.at(2) if axis.name == CARDS else graph
+        plan = search(search_plan(first, effort="quick", keep=keep, progress=progress), effort)
         if largest(plan):
             plan = max((graph.plan, relaxed(plan)), key=largest)
     aside = limit.allowance(is_eager=graph.is_eager)
-    return Fit(graph, limit.nbytes, aside, largest(Plan()), largest(plan), plan, total_batch, limit)
+    sizes: dict[str, Any] = {}
+    for prefix, value in (("", furthest(Plan())), ("planned_", furthest(plan))):
+        sizes |= {prefix + name: getattr(axis.at(value), name) for name in AXES}
+        sizes[prefix + axis.name] = value
+    return Fit(
+        graph,
+        limit.nbytes,
+        aside,
+        plan=plan,
+        total_batch=total_batch,
+        capacity=limit,
+        grow=axis.name,
+        **sizes,
+    )

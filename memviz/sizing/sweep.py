@@ -8,6 +8,7 @@ import numpy as np
 
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan
+from memviz.core.sharding import parse_cards
 from memviz.core.stages import stage_named
 from memviz.core.stages import stages as stages_of
 from memviz.models import open_case, open_workload, trace, trace_each
@@ -16,6 +17,7 @@ from memviz.planning.frontier import classic_profiles
 from memviz.planning.placement import stage_plan, stops
 from memviz.planning.search import STRATEGY, search_plan
 from memviz.simulation.profile import simulate
+from memviz.sizing.axes import CARDS, Axis
 from memviz.support.errors import UsageError
 from memviz.support.table import Table
 from memviz.support.units import Size, parse_size
@@ -27,6 +29,29 @@ def batch(model: Any, batches: Iterable[int], plan: Plan | None = None, **option
     """One trace, or none for a graph, then milliseconds for each batch size."""
     graph = trace(model, **options)
     return Table([{"batch": size} | _figures(graph.at(batch=size), plan) for size in batches])
+
+
+def length(
+    model: Any,
+    lengths: Iterable[int],
+    plan: Plan | None = None,
+    *,
+    batches: Iterable[int] | None = None,
+    **options: Any,
+) -> Table:
+    """As `batch`, for the length. With `batches`, a row for every batch at every length."""
+    graph, lengths = trace(model, **options), list(lengths)
+    points: list[dict[str, Any]] = [{"length": each} for each in lengths]
+    if batches is not None:
+        points = [{"batch": batch, "length": each} for batch in batches for each in lengths]
+    return Table([point | _figures(graph.at(**point), plan) for point in points])
+
+
+def cards(model: Any, counts: Iterable[int], plan: Plan | None = None, **options: Any) -> Table:
+    """One card's memory among so many, under FSDP unless the graph or `sharding` says DDP."""
+    axis = Axis(trace(model, **options), CARDS)
+    counts = [parse_cards(count) for count in counts]
+    return Table([{"cards": count} | _figures(axis.at(count), plan) for count in counts])
 
 
 def resolution(

@@ -21,7 +21,7 @@ FilePath = str | os.PathLike[str]
 T = TypeVar("T")
 
 MOST_FILE_BYTES = 256 * MIB
-FORMAT_VERSIONS = {"graph": 3, "plan": 3, "measurement": 3, "timeline": 1}
+FORMAT_VERSIONS = {"graph": 4, "plan": 4, "measurement": 4, "timeline": 1}
 """Each adds optional fields to the one before, so earlier files open as they are."""
 
 PICKLE_START, _GZIP_START = b"\x80", b"\x1f\x8b"

@@ -11,7 +11,7 @@ from memviz.core.graph import Graph
 from memviz.core.timeline import Timeline
 from memviz.core.workload import Workload
 from memviz.frameworks.dispatch import trace_all
-from memviz.support.errors import ModelError, UsageError, suggestion
+from memviz.support.errors import MemvizError, ModelError, UsageError, suggestion
 from memviz.support.files import bundled
 from memviz.zoo import paddle, tensorflow, torch
 from memviz.zoo.aognet import aognet
@@ -58,6 +58,8 @@ _PRESETS = {
     "paddle:se-resnext-50": _Preset(paddle.se_resnext, "momentum"),
     "tensorflow:resnet-50": _Preset(tensorflow.resnet50, "momentum"),
     "torch:gpt2": _Preset(torch.gpt2, "adamw"),
+    "torch:llama-3-8b": _Preset(torch.llama, "adamw"),
+    "torch:llama-3-8b-lora": _Preset(partial(torch.llama, lora=16), "adamw"),
 }
 RECORDING = bundled("data") / "recording.json.gz"
 _FAMILIES = re.compile(r"lstm-(?P<steps>[1-9]\d{0,3})|gluon:(?P<gluon>.+)")
@@ -103,10 +105,13 @@ def recording() -> Timeline:
 
 
 def is_preset(traced: Graph) -> bool:
-    """Whether a graph is one of `names()`, at whatever batch and dtype."""
+    """Whether a graph is one of `names()`, at whatever sizes."""
     if traced.name not in _PRESETS:
         return False
-    preset = _saved_graph(traced.name).resized(traced.batch, traced.dtype)
+    try:
+        preset = _saved_graph(traced.name).resized(**traced.sizes)
+    except MemvizError:
+        return False
     return (preset.topology, preset.types) == (traced.topology, traced.types)
 
 

@@ -5,6 +5,33 @@ from typing import Any
 
 from memviz.core.workload import Workload
 
+_LLAMA_3_8B = {
+    "model_type": "llama",
+    "dtype": "bfloat16",
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+"""The sizes in Meta's "The Llama 3 Herd of Models" (2024)."""
+
+
+def llama(
+    layers: int = 32,
+    *,
+    batch: int = 1,
+    length: int = 4096,
+    lora: int | None = None,
+    gpu: str | None = "A100-80GB",
+) -> Workload:
+    """Llama 3 8B in bfloat16, as transformers builds it, without weights' values."""
+    hub = importlib.import_module("memviz.frameworks.torch.hub")
+    given = Workload(None, {"input_ids": (batch, length)}, lora=lora)
+    built: Workload = hub.from_config(_LLAMA_3_8B | {"num_hidden_layers": layers}, "", given)
+    return built.changed(gpu=gpu)
+
 
 def gpt2(
     layers: int = 12,

@@ -27,6 +27,8 @@ class Listener(Protocol):
 
     def end_node(self, number: int) -> None: ...
 
+    def note_gradient(self, leaf: Any, gradient: Any) -> None: ...
+
 
 class Backward:
     def __init__(self, listener: Listener, *, accumulate: bool) -> None:
@@ -97,11 +99,15 @@ class Backward:
     def _deliver(self, leaf: Any, gradient: Any, *, is_shared: bool) -> None:
         """A leaf takes over its gradient if that is laid out like it, and else takes a copy."""
         self.reached.add(leaf)
-        if leaf in self.gradients or (self._accumulate and isinstance(leaf, torch.nn.Parameter)):
-            return
-        if gradient.layout is torch.strided and (is_shared or not _laid_alike(gradient, leaf)):
-            gradient = torch.empty_like(leaf).copy_(gradient)
-        self.gradients[leaf] = gradient
+        if not (self._accumulate and isinstance(leaf, torch.nn.Parameter)):
+            if leaf in self.gradients:
+                gradient = self.gradients[leaf]
+            elif gradient.layout is torch.strided and (
+                is_shared or not _laid_alike(gradient, leaf)
+            ):
+                gradient = torch.empty_like(leaf).copy_(gradient)
+            self.gradients[leaf] = gradient
+        self._listener.note_gradient(leaf, gradient)
 
 
 def _dependencies(edges: Sequence[tuple[Any, int]]) -> Counter[Any]:

@@ -10,12 +10,12 @@ import torch
 from msgspec.structs import replace
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from memviz.core.plan import may_be_absent
 from memviz.core.topology import NOBODY, ModuleCall
 from memviz.frameworks.torch.exported import is_copied, tensors_of
 from memviz.frameworks.torch.foresight import GENERATOR_STATE_BYTES
 from memviz.frameworks.torch.ledger import Ledger
 from memviz.frameworks.torch.operators import tensors_within
-from memviz.frameworks.torch.scope import may_be_absent
 
 
 @dataclass

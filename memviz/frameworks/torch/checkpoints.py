@@ -1,61 +1,119 @@
-"""Plans that recompute whole modules, and their export as plain `torch.utils.checkpoint` code."""
+"""Plans that recompute modules, and their export as plain `torch.utils.checkpoint` code."""
 
 import re
-from collections.abc import Iterable, Iterator
+import sys
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from importlib.resources import files
 
-import numpy as np
-
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan, as_plan
-from memviz.core.topology import Mask, ModuleCall
-from memviz.simulation.profile import simulate
-from memviz.simulation.segments import Segment, calls_of, module_calls
-from memviz.support.errors import BudgetError, DepartureWarning, PlanError, UsageError, warn
+from memviz.core.topology import Mask
+from memviz.frameworks.torch.module_tree import ModuleTree
+from memviz.simulation.logits import remark_on_logits
+from memviz.simulation.profile import Profile, simulate
+from memviz.simulation.segments import calls_of
+from memviz.support.errors import BudgetError, DepartureWarning, PlanError, warn
 from memviz.support.files import FilePath, write_file
-from memviz.support.patterns import Patterns, select
+from memviz.support.patterns import Patterns
 from memviz.support.units import Size, format_size, parse_size
 
 STRATEGY = "modules"
 _IMPORTS = re.compile(r"(?m)\n(?:^(?:import|from) [\w.]+.*\n\n?)+")
 _CLOSE = 1.05
 """Two peaks within this factor are the same promise."""
+_ALL, _MOST_DEPTHS = sys.maxsize, 12
 
 
-def module_plan(graph: Graph, modules: Patterns = (), budget: Size | None = None) -> Plan:
+def module_plan(
+    graph: Graph,
+    modules: Patterns = (),
+    budget: Size | None = None,
+    *,
+    keep: Patterns = (),
+    whole: bool = False,
+) -> Plan:
     """Recompute each of these modules from its inputs; by default, every numbered block.
 
-    With a `budget`, only as many of them as that takes. Its figures are those of the exported
-    checkpoints, unless a module cannot have one.
+    Within them, the matrix products, convolutions and attention that `keep` matches are kept. With
+    a `budget` as many are kept as it allows, unless modules are to be recomputed `whole`. The
+    figures are those of the exported checkpoints, unless a module cannot have one.
     """
-    tree = _Tree(graph)
-    paths = tree.outermost(modules)
-    masks = {path: tree.mask([(path,)]) for path in paths}
-    exportable = [path for path in paths if not tree.hazard((path,))]
-    if exportable and not modules:
-        paths = exportable
-
-    def plan_of(chosen: Iterable[str]) -> Plan:
-        segments = tuple((path,) for path in chosen)
-        each = [tree.mask([]), *(masks[path] for [path] in segments)]
-        plan = graph.plan_for(np.any(each, axis=0), STRATEGY)
-        return replace(plan, segments=segments) if paths == exportable else plan
-
+    blocks = _Blocks(graph, modules, graph.select(keep))
     if budget is None:
-        return _with_shortfall(graph, plan_of(paths))
+        return _with_shortfall(graph, blocks.plan(dict.fromkeys(blocks.paths, _ALL)))
     limit = parse_size(budget)
-    peaks = [simulate(graph, plan_of(paths[:count])).peak_bytes for count in range(len(paths) + 1)]
-    if min(peaks) > limit:
+    found = [] if whole else list(blocks.selectively_within(limit))
+    if not found or found[0].recompute > blocks.cheapest:
+        found += blocks.wholly_within(limit)
+    if not found:
+        least = blocks.least
+        advice = remark_on_logits(least) or ["Name other modules, or use `search_plan`."]
         raise BudgetError(
-            f"Recomputing whole modules reaches {format_size(min(peaks))}, not "
-            f"{format_size(limit)}. Name other modules, or use `search_plan`, which goes lower."
+            f"Recomputing whole modules reaches {format_size(least.peak_bytes)}, not "
+            f"{format_size(limit)}. {advice[0]}"
         )
-    needed = paths[: next(count for count, peak in enumerate(peaks) if peak <= limit)]
-    for path in sorted(needed, key=lambda path: -graph.costs[masks[path]].sum()):
-        fewer = [each for each in needed if each != path]
-        needed = fewer if simulate(graph, plan_of(fewer)).peak_bytes <= limit else needed
-    return _with_shortfall(graph, plan_of(needed))
+    best = min(found, key=lambda each: (each.recompute, len(each.plan.kept)))
+    return _with_shortfall(graph, best.plan)
+
+
+class _Blocks:
+    """Plans that give each module a *depth*: how many of its costly operators run again too."""
+
+    def __init__(self, graph: Graph, modules: Patterns, always_kept: Mask) -> None:
+        self._graph, self._tree = graph, ModuleTree(graph)
+        paths = self._tree.outermost(modules)
+        exportable = [path for path in paths if not self._tree.hazard((path,))]
+        self.paths = exportable if exportable and not modules else paths
+        self._is_exportable, self._always_kept = self.paths == exportable, always_kept
+        self.keepable = {path: self._tree.keepable((path,)) for path in self.paths}
+        self._costs = {path: graph.costs[self._tree.mask([(path,)])].sum() for path in self.paths}
+        self.cheapest = min(self._costs.values(), default=0)
+        self.least = simulate(graph, self.plan({}))
+
+    def plan(self, depths: Mapping[str, int]) -> Plan:
+        kept = []
+        for path, depth in depths.items():
+            free = [at for at in self.keepable[path] if not self._always_kept[at]]
+            kept += [at for at in self.keepable[path] if at not in free[:depth]]
+        return self.plan_keeping(depths, kept)
+
+    def plan_keeping(self, paths: Iterable[str], kept: list[int]) -> Plan:
+        graph, segments = self._graph, tuple((path,) for path in paths)
+        plan = graph.plan_for(self._tree.mask(segments, kept), STRATEGY)
+        keys = frozenset(graph.topology.keys[at] for at in kept)
+        return replace(plan, segments=segments, kept=keys) if self._is_exportable else plan
+
+    def selectively_within(self, limit: int) -> Iterator[Profile]:
+        """All go deeper, step by step, and the last step is taken by as few as will do."""
+        most = max(map(len, self.keepable.values()), default=0)
+        depths = sorted({round(most * step / _MOST_DEPTHS) for step in range(_MOST_DEPTHS + 1)})
+        before: dict[str, int] = {}
+        for depth in depths:
+            if self._profile(deeper := dict.fromkeys(self.paths, depth)).peak_bytes <= limit:
+                steps = [before | dict.fromkeys(self.paths[:n], depth) for n in range(len(deeper))]
+                count = bisect_left(steps, True, key=lambda e: self._profile(e).peak_bytes <= limit)
+                yield self._profile([*steps, deeper][count])
+                return
+            before = deeper
+
+    def wholly_within(self, limit: int) -> Iterator[Profile]:
+        def profile(paths: list[str]) -> Profile:
+            return self._profile(dict.fromkeys(paths, _ALL))
+
+        firsts = (self.paths[:count] for count in range(len(self.paths) + 1))
+        if (needed := next((e for e in firsts if profile(e).peak_bytes <= limit), None)) is None:
+            return
+        for path in sorted(needed, key=self._costs.__getitem__, reverse=True):
+            fewer = [each for each in needed if each != path]
+            needed = fewer if profile(fewer).peak_bytes <= limit else needed
+        yield profile(needed)
+
+    def _profile(self, depths: Mapping[str, int]) -> Profile:
+        profile = simulate(self._graph, self.plan(depths))
+        self.least = min(self.least, profile, key=lambda each: each.peak_bytes)
+        return profile
 
 
 def _with_shortfall(graph: Graph, plan: Plan) -> Plan:
@@ -75,11 +133,10 @@ def to_checkpoint_code(graph: Graph, plan: Plan | FilePath, path: FilePath | Non
 
     It states its own predicted peak, and is also written to `path`, if that is given.
     """
-    tree, profile = _Tree(graph), simulate(graph, plan := as_plan(plan))
-    segments = plan.segments or tree.segments(profile.rerun)
-    for segment in segments:
+    tree, profile = ModuleTree(graph), simulate(graph, plan := as_plan(plan))
+    exported = profile if plan.segments else _as_checkpoints(tree, profile)
+    for segment in (segments := exported.plan.segments):
         tree.require_safe(segment)
-    exported = profile if plan.segments else simulate(graph, replace(plan, segments=segments))
     peak = format_size(exported.peak_bytes)
     if not 1 / _CLOSE <= exported.peak_bytes / max(profile.peak_bytes, 1) <= _CLOSE:
         warn(
@@ -89,16 +146,41 @@ def to_checkpoint_code(graph: Graph, plan: Plan | FilePath, path: FilePath | Non
         )
     reading = [each[0] for each in segments if any(c.copied_inputs for c in calls_of(graph, each))]
     listed = "".join(f"    {list(segment)!r},\n" for segment in segments)
-    stated = f"{exported.heading} peak at batch {graph.batch}: {peak}."
+    policies = ((each[0], tree.policy(each, exported.plan.kept)) for each in segments)
+    kept = "".join(f"    {name!r}: {policy!r},\n" for name, policy in policies if policy)
+    length = f" at length {graph.length:,}" if graph.length else ""
+    stated = (
+        f"{exported.heading} peak at batch {graph.batch}: {peak}.\n"
+        f"That is for the eager step{length}. A compiled one keeps other tensors."
+    )
     code = (
         _template()
         .replace('\n"""\n', f'\n\n{stated}\n"""\n', 1)
         .replace("OUTSIDE: list[str] = []", f"OUTSIDE: list[str] = {reading!r}", 1)
+        .replace("...]] = {}", f"...]] = {{\n{kept}}}" if kept else "...]] = {}", 1)
         .replace("list[list[str]] = []", f"list[list[str]] = [\n{listed}]", 1)
     )
     if path is not None:
         write_file(path, code.encode())
     return code
+
+
+def _as_checkpoints(tree: ModuleTree, profile: Profile) -> Profile:
+    """Whole modules if the plan is made of those, or else blocks that keep what it keeps."""
+    graph, rerun = profile.graph, profile.rerun
+    if (segments := tree.segments(rerun)) is not None:
+        return simulate(graph, replace(profile.plan, segments=segments))
+    blocks = _Blocks(graph, (), graph.select(()))
+    paths = [path for path in blocks.paths if (tree.mask([(path,)]) & rerun).any()]
+    kept = [at for path in paths for at in blocks.keepable[path] if not rerun[at]]
+    exported = simulate(graph, blocks.plan_keeping(paths, kept))
+    if exported.plan.segments and exported.peak_bytes <= _CLOSE * profile.peak_bytes:
+        return exported
+    raise PlanError(
+        "The plan does not recompute whole modules, and torch.utils.checkpoint cannot reach its "
+        f"{format_size(profile.peak_bytes)} by keeping what it keeps. `module_plan` with a budget "
+        "makes plans that it can follow."
+    )
 
 
 def _template() -> str:
@@ -112,119 +194,3 @@ def _template() -> str:
     others = (line for line in lines if "memviz" not in line)
     imports = sorted(others, key=lambda line: (line.startswith("from"), line))
     return "\n".join([introduction, *imports, "", code, _IMPORTS.split(shared)[-1]])
-
-
-def _is_numbered(path: str) -> bool:
-    return path.rpartition(".")[2].isdigit()
-
-
-def _is_within(path: str, parent: str) -> bool:
-    return f"{path}.".startswith(f"{parent}.")
-
-
-class _Tree:
-    """The modules of a graph, and what a checkpoint around each would recompute."""
-
-    def __init__(self, graph: Graph) -> None:
-        if graph.framework != "torch":
-            raise UsageError(f"Only PyTorch graphs have modules, and {graph.name} is not one.")
-        self._graph, self._topology = graph, graph.topology
-        self._calls = module_calls(topology := graph.topology)
-        backward = topology.operators[topology.forward_count :]
-        self._saved = {tensor for each in backward for tensor in each.reads + each.holds}
-        self._last_readers = {tensor: reader for _, tensor, reader in topology.links.tolist()}
-        self._overwriters = {
-            operator.inputs[reuse.input]: position
-            for position, operator in enumerate(topology.forward)
-            for reuse in operator.reuses
-        }
-
-    def outermost(self, patterns: Patterns) -> list[str]:
-        """Of the modules that are called and have something to drop. A list stands for its own."""
-        called = list(dict.fromkeys(call.path for call in self._calls))
-        lineages = (path.split(".") for path in called)
-        paths = list(dict.fromkeys(".".join(e[: n + 1]) for e in lineages for n in range(len(e))))
-        chosen = [paths[at] for at in select([(path,) for path in paths], patterns, "module")]
-        chosen = chosen or list(filter(_is_numbered, paths))
-        inside = [path for path in called if any(_is_within(path, each) for each in chosen)]
-        parents = set(inside)
-        return [
-            path
-            for path in inside
-            if not any(path[:at] in parents for at, letter in enumerate(path) if letter == ".")
-            and any(map(self._dropped, calls_of(self._graph, (path,))))
-        ]
-
-    def hazard(self, segment: Segment) -> str:
-        for call in calls_of(self._graph, segment):
-            operators = self._topology.operators[call.start : call.stop]
-            read = {*call.inputs, *(tensor for each in operators for tensor in each.reads)}
-            given = (each for each in read if self._topology.producers[each] < call.start)
-            if any(self._overwriters.get(tensor, -1) >= call.start for tensor in given):
-                return "has an input that is overwritten in place"
-            if call.hazard:
-                return call.hazard
-        return ""
-
-    def require_safe(self, segment: Segment) -> None:
-        if hazard := self.hazard(segment):
-            raise PlanError(
-                f"A checkpoint cannot run {segment[0]} twice: it {hazard}. Give `module_plan` "
-                "other modules, or train with `apply`, which needs no checkpoint."
-            )
-
-    def mask(self, segments: Iterable[Segment]) -> Mask:
-        mask = np.zeros(self._topology.forward_count, dtype=np.bool_)
-        for segment in segments:
-            for call in calls_of(self._graph, segment):
-                mask[self._replayed(call)] = True
-        return mask
-
-    def segments(self, rerun: Mask) -> tuple[Segment, ...]:
-        """The smallest modules, or runs of them, that together make up what runs again."""
-        chosen: dict[Segment, ModuleCall] = {}
-        for segment, call in sorted(self._candidates(rerun), key=lambda each: each[1].length):
-            inside = [at for at in range(call.start, call.stop) if rerun[at]]
-            if inside == self._replayed(call) and not self.mask(chosen)[inside].all():
-                chosen = {
-                    other: each
-                    for other, each in chosen.items()
-                    if each.stop <= call.start or call.stop <= each.start
-                } | {segment: call}
-        if len(astray := np.flatnonzero(self.mask(chosen) != rerun)):
-            for call in self._calls:
-                if call.hazard and call.start <= astray[0] < call.stop and _is_numbered(call.path):
-                    self.require_safe((call.path,))
-            raise PlanError(
-                f"At {self._graph.operators[astray[0]].name} the plan does not recompute whole "
-                "modules, so torch.utils.checkpoint cannot follow it. `module_plan` makes plans "
-                "that it can."
-            )
-        return tuple(sorted(chosen, key=lambda segment: chosen[segment].start))
-
-    def _candidates(self, rerun: Mask) -> Iterator[tuple[Segment, ModuleCall]]:
-        in_sequence = {call.path for call in self._calls if call.in_sequence}
-        for first in (each for each in self._calls if rerun[each.start : each.stop].any()):
-            segment: Segment = (first.path,)
-            while calls := [c for c in calls_of(self._graph, segment) if c.start == first.start]:
-                yield segment, calls[0]
-                parent, dot, number = segment[-1].rpartition(".")
-                following = f"{parent}{dot}{int(number) + 1}" if number.isdigit() else ""
-                if not {first.path, following} <= in_sequence:
-                    break
-                segment = (*segment, following)
-
-    def _replayed(self, call: ModuleCall) -> list[int]:
-        """What `apply` runs again, if the call keeps only its inputs and outputs."""
-        return self._dropped(call, self._graph.recomputable)
-
-    def _dropped(self, call: ModuleCall, allowed: Mask | None = None) -> list[int]:
-        needed, dropped = set[int](), []
-        for at in reversed(range(call.start, call.stop)):
-            operator = self._topology.operators[at]
-            leaves = any(self._last_readers.get(t, at) >= call.stop for t in operator.outputs)
-            is_needed = any(t in needed or t in self._saved for t in operator.outputs)
-            if is_needed and not leaves and (allowed is None or allowed[at]):
-                dropped.append(at)
-                needed.update(operator.reads)
-        return dropped[::-1]

@@ -28,8 +28,10 @@ NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOut
 class FakeStep(QuickMode):
     """Runs above `mode`. An operator on constants alone is real, if its results are constants."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, *, checks_rows: bool = False) -> None:
+        """With `checks_rows` a lookup past the end of a table fails, as in a real step."""
         super().__init__()
+        self._checks_rows = checks_rows
         self.mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
         self._shortcuts = Shortcuts(self.mode)
         self._device, self._values = device, WeakKeyDictionary[Any, Any]()
@@ -69,6 +71,11 @@ class FakeStep(QuickMode):
         if operator.namespace == "prim":
             return asked(operator, args)
         tensors = tensors_in((args, tuple(kwargs.values())) if kwargs else args)
+        if traits.kind == "lift_fresh" and type(literal := args[0]) is torch.Tensor:
+            if literal.is_cpu and _is_small_and_discrete(literal):
+                return self._placed(literal, literal.device)
+        elif self._checks_rows and traits.kind == "embedding" and self._is_constant(args[1]):
+            self._require_rows(len(args[0]), args[1])
         if traits.is_random or traits.leaves_blank or not all(map(self._is_constant, tensors)):
             if not traits.written and not traits.pinned:
                 return self._shortcuts.call(operator, args, kwargs, tensors)
@@ -86,7 +93,8 @@ class FakeStep(QuickMode):
             return operator(*args, **kwargs)
         if not (traits.is_view or traits.written):
             with suppress(*NEEDS_VALUES):
-                results = operator(*args, **kwargs)
+                # Given real tensors alone, the fake mode would do their arithmetic, however large.
+                results = operator(*tree_map_only(torch.Tensor, self._blank, args), **kwargs)
                 if not all(
                     self._may_have_values(traits.kind, each) for each in tensors_in(results)
                 ):
@@ -98,6 +106,16 @@ class FakeStep(QuickMode):
         if traits.written and on_card:
             return operator(*args, **kwargs)
         return tree_map_only(torch.Tensor, lambda each: self._placed(each, device), results)
+
+    def _blank(self, constant: Any) -> Any:
+        if type(constant) is fake_tensor.FakeTensor or not constant.ndim:
+            return constant
+        return torch.empty_strided(constant.shape, constant.stride(), dtype=constant.dtype)
+
+    def _require_rows(self, rows: int, indices: Any) -> None:
+        with fake_tensor.unset_fake_temporarily():
+            if indices.numel() and self._real(indices).max() >= rows:
+                raise IndexError(f"it looks past the {rows:,} rows of an embedding")
 
     def _placed(self, real: Any, device: Any) -> Any:
         if device.type == "cpu":

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from memviz.core.plan import Fingerprint, Plan, digest, first_difference, never_run
+from memviz.core.plan import Fingerprint, Plan, digest, first_difference, may_be_absent, never_run
 from memviz.frameworks.torch.operators import tensors_within
-from memviz.frameworks.torch.scope import Scope, fingerprint_of, may_be_absent
+from memviz.frameworks.torch.scope import Scope, fingerprint_of
 
 
 class PassRecord(NamedTuple):

@@ -57,6 +57,16 @@ class Doubts:
                 f"{name} is in eval mode, so its dropout is off and takes no memory. If you train "
                 "it after `model.train()`, call that before tracing."
             )
+        if (sharded := self._step.sharded) and sharded.unusual:
+            yield (
+                f"{name} is sharded with {', '.join(sharded.unusual)}. The figures are those of "
+                "`fully_shard` with its default settings, and may be far from yours."
+            )
+        if getattr(getattr(module, "config", None), "quantization_config", None):
+            yield (
+                f"{name} has quantized weights, which memviz does not follow: the figures leave "
+                "out what unpacking them takes. `measure` counts it."
+            )
         if self._has_sparse:
             yield f"{name} uses sparse tensors, which are not counted. `measure` counts them."
         if self._unknown_kinds:
@@ -76,10 +86,21 @@ def doubts_if(graph: Graph) -> dict[str, str]:
         "another dtype PyTorch may run other kernels and casts: trace it with dtype= for those."
     }
     kinds = {operator.kind for operator in graph.operators}
-    if graph.batch > 1 and ("clone" in kinds or (graph.device == "cpu" and "convolution" in kinds)):
+    if graph.batch > 1 and not graph.other and graph.device == "cpu" and "convolution" in kinds:
         found["batch of 1"] = (
-            f"{graph.name} was traced at batch {graph.batch}. At batch 1 PyTorch skips copies or "
-            "runs other kernels: trace it with batch=1 for those."
+            f"{graph.name} was traced at batch {graph.batch}. At batch 1 PyTorch runs other "
+            "convolution kernels: trace it with batch=1 for those."
+        )
+    if any(kind.startswith("linear_cross_entropy") for kind in kinds):
+        found["another size"] = (
+            f"The chunks of {graph.name}'s loss change with the number of tokens, and are only "
+            "estimated at this size. Trace it at this size to count them."
+        )
+    is_masked = any(each.kind == "attention" and len(each.inputs) > 3 for each in graph.operators)
+    if graph.length and graph.device == "cuda" and is_masked:
+        found["aligned length" if graph.length % 8 else "unaligned length"] = (
+            f"{graph.name} was traced at length {graph.length:,}. PyTorch pads an attention mask "
+            "unless the length is a multiple of 8: trace it at the new length to count that."
         )
     return found
 

@@ -3,29 +3,38 @@
 Each segment runs again during backward. It then finds its arguments, its modules' attributes,
 buffers, hooks and modes, and the random states, as they were the first time, and what it does to
 them is taken back. If it still gives other values, a warning names it.
+
+It works under `torch.compile`, with `fullgraph=True` too, and before or after `fully_shard`.
 """
 
+import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter as _preserving_versions
 from torch.utils import _pytree as pytree
-from torch.utils.checkpoint import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint
+from torch.utils.checkpoint import create_selective_checkpoint_contexts as _selective_contexts
 
 from memviz.frameworks.python_state import noted, reachable
 
 SEGMENTS: list[list[str]] = []
 """Each is a module, or several that follow each other in a Sequential."""
+KEPT: dict[str, tuple[str, ...]] = {}
+"""By a segment's first module, the results that it keeps: `mm#0` is its first matrix product's."""
 READ_FROM_OUTSIDE: list[str] = []
 """Segments that are given the model's inputs or buffers, which may change before backward."""
 LARGE_FROZEN_BYTES = 1 << 20
 """Larger frozen weights are taken as unchanged until backward, as trainable ones are."""
 COMPARES_RUNS = True
 """It looks at a few values of each saved tensor, and so waits for a GPU once in each segment."""
+COSTLY = re.compile("(add|b|badd|grouped_)?mm|convolution|attention")
 _WRAPS_OTHERS = torch._C.DispatchKey.Python
 
 
@@ -83,21 +92,79 @@ def _checkpointed(name: str, roots: list[Any], calls: list[Any], args: Any, kwar
     leaves, nesting = pytree.tree_flatten((args, kwargs))
     if name in READ_FROM_OUTSIDE:
         leaves = [each.clone() if _is_data(each) else each for each in leaves]
-    past, first_arguments = _Past(name, roots, leaves), [(args, kwargs)]
+    pasts: list[_Past] = []
+    first_arguments = [(args, kwargs)]
 
     def run(*leaves: Any) -> Any:
+        if torch.compiler.is_compiling():  # then only its operators run again, and not its code
+            return _in_turn(calls, *pytree.tree_unflatten(leaves, nesting))
         if first_arguments:
-            with _sampling(past.samples):
+            pasts.append(_Past(name, roots, leaves))
+            with _sampling(pasts[0].samples):
                 return _in_turn(calls, *first_arguments.pop())
-        with past.again():
+        with pasts[0].again():
             return _in_turn(calls, *pytree.tree_unflatten(leaves, nesting))
 
-    return checkpoint(run, *leaves, use_reentrant=False)
+    policy = {"context_fn": partial(_keeping, KEPT[name])} if name in KEPT else {}
+    return checkpoint(run, *leaves, use_reentrant=False, **policy)
+
+
+def _keeping(kept: tuple[str, ...]) -> tuple[Any, Any]:
+    """What draws random numbers always runs again, or later draws would differ."""
+    seen: Counter[tuple[bool, str]] = Counter()
+
+    def policy(context: Any, operator: Any, *args: Any, **_: Any) -> Any:
+        kind = _costly_kind(operator)
+        is_kept = f"{kind}#{seen[context.is_recompute, kind]}" in kept and not draws(operator, args)
+        seen[context.is_recompute, kind] += 1
+        return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
+
+    first, second = _selective_contexts(policy)
+    first.respect_saved_tensors_hooks = False
+    return (first, second) if torch.compiler.is_compiling() else (_Once(first), _Once(second))
+
+
+class _Once(TorchDispatchMode):  # type: ignore[misc]
+    """Shows a policy's mode the costly operators of one run, and nothing else.
+
+    The mode itself fails where a cast comes from autocast's cache, and in a second backward pass.
+    """
+
+    def __init__(self, mode: Any) -> None:
+        super().__init__()
+        self.mode, self.runs = mode, 0
+
+    def __enter__(self) -> Any:
+        self.runs += 1
+        return super().__enter__()
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if self.runs == 1 and _costly_kind(operator):
+            return self.mode.__torch_dispatch__(operator, types, args, kwargs)
+        return operator(*args, **kwargs or {})
+
+
+@cache
+def _costly_kind(operator: Any) -> str:
+    name = operator.__name__.partition(".")[0].strip("_")
+    name = "attention" if name.startswith("scaled_dot_product") else name
+    return name if COSTLY.fullmatch(name) else ""
+
+
+def draws(operator: Any, args: Any) -> bool:
+    """Whether this call uses up random numbers. Attention does only with dropout."""
+    if torch.Tag.nondeterministic_seeded not in getattr(operator, "tags", ()):
+        return False
+    names = [each.name for each in operator._schema.arguments]
+    return "dropout_p" not in names or any(args[names.index("dropout_p") :][:1])
 
 
 def _is_data(value: Any) -> bool:
-    is_weight = isinstance(value, torch.nn.Parameter)
-    return isinstance(value, torch.Tensor) and value.grad_fn is None and not is_weight
+    if not isinstance(value, torch.Tensor) or isinstance(value, torch.nn.Parameter):
+        return False
+    return not value.requires_grad if torch.compiler.is_compiling() else value.grad_fn is None
 
 
 def _in_turn(calls: list[Any], args: Any, kwargs: Any) -> Any:
@@ -110,7 +177,7 @@ def _in_turn(calls: list[Any], args: Any, kwargs: Any) -> Any:
 class _Past:
     """All that a segment's first run depends on, beside the tensors that it is given."""
 
-    def __init__(self, name: str, roots: list[Any], arguments: list[Any]) -> None:
+    def __init__(self, name: str, roots: list[Any], arguments: Iterable[Any]) -> None:
         objects = (each for each in arguments if not isinstance(each, torch.Tensor))
         things = reachable([*_attributes(roots), *objects])
         self.name, self.tensors = name, list(filter(is_copied, tensors_of(*roots)))

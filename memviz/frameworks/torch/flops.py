@@ -20,6 +20,8 @@ def flops_of(call: OperatorCall) -> int:
             * args[1].shape[-1]
             // (len(args[0]) if args[0].ndim > args[1].ndim else 1)
         )
+    if kind.startswith("linear_cross_entropy"):
+        return int(2 * args[0].numel() * len(args[1]))
     if kind == "convolution":
         is_transposed = args[6]
         positions = (args[0] if is_transposed else results[0]).numel()

@@ -1,6 +1,7 @@
-"""A workload's example inputs, and where each carries the batch."""
+"""A workload's example inputs, and where each carries the batch and the length."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from memviz.support.errors import ModelError, ShapeError, UsageError, listing, s
 from memviz.support.units import parse_shape
 
 LABEL = "label"
+_TARGET = re.compile("label|target")
 
 
 class ExampleInputs:
@@ -60,9 +62,12 @@ class ExampleInputs:
         self.batch: int = len(first or ()) if is_listed else next(lengths, 1)
         if is_listed and workload.batch not in (None, self.batch):
             raise ShapeError(f"The batch is {self.batch}: {self.fixed_batch}. Give another list.")
+        self.length, self._length_axes = _lengths(self.tensors, self._axes, workload.length_axis)
+        """It is 0 where there is none."""
 
-    def shape_at(self, name: str, batch: int) -> list[int]:
-        return list(with_batch(self.tensors[name].shape, self._axes.get(name), batch))
+    def shape_at(self, name: str, batch: int, length: int) -> list[int]:
+        shape = with_batch(self.tensors[name].shape, self._axes.get(name), batch)
+        return [length if (name, at) in self._length_axes else n for at, n in enumerate(shape)]
 
     def arguments(self, stand_in: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any], Any]:
         """Positional and keyword arguments, then what the loss takes beside the output."""
@@ -120,12 +125,7 @@ def _batch_axes(
     tensors: dict[str, Any], stated: int | Mapping[str, int] | None, module: Any
 ) -> dict[str, int]:
     """The first input sets the batch. Another carries it if it has that length on the axis."""
-    by_name = dict(stated) if isinstance(stated, Mapping) else {}
-    for name, axis in by_name.items():
-        if name not in tensors:
-            raise UsageError(f"There is no input {name!r}.{suggestion(name, tensors)}")
-        if not -tensors[name].ndim <= axis < tensors[name].ndim:
-            raise UsageError(f"Input {name!r} has no axis {axis}.")
+    by_name = _checked_axes(tensors, stated)
     usual = stated if isinstance(stated, int) else int(not getattr(module, "batch_first", True))
     axes = {name: by_name.get(name, usual) for name in tensors}
     lengths = {n: tensors[n].shape[at] for n, at in axes.items() if tensors[n].ndim > at}
@@ -135,3 +135,50 @@ def _batch_axes(
     return {
         name: axes[name] % tensors[name].ndim for name, length in lengths.items() if length == batch
     }
+
+
+def _checked_axes(
+    tensors: dict[str, Any], stated: int | Mapping[str, int] | None
+) -> dict[str, int]:
+    by_name = dict(stated) if isinstance(stated, Mapping) else {}
+    for name, axis in by_name.items():
+        if name not in tensors:
+            raise UsageError(f"There is no input {name!r}.{suggestion(name, tensors)}")
+        if not -tensors[name].ndim <= axis < tensors[name].ndim:
+            raise UsageError(f"Input {name!r} has no axis {axis}.")
+    return by_name
+
+
+def _lengths(
+    tensors: dict[str, Any], batch_axes: dict[str, int], stated: int | Mapping[str, int] | None
+) -> tuple[int, set[tuple[str, int]]]:
+    """The first token input sets the length. Another carries it if it is as long there.
+
+    A mask may have it on several axes.
+    """
+    by_name = _checked_axes(tensors, stated)
+    axes = by_name | {
+        name: stated if isinstance(stated, int) else int(batch_axes.get(name) != 1)
+        for name in tensors
+        if name not in by_name
+    }
+    axes = {
+        name: axis % rank
+        for name, axis in axes.items()
+        if -(rank := tensors[name].ndim) <= axis < rank and axis % rank != batch_axes.get(name)
+    }
+    setters = [name for name in axes if stated is not None or _holds_tokens(name, tensors[name])]
+    if stated is not None and not setters:
+        raise UsageError(f"No input has an axis {stated} to carry the length, beside its batch.")
+    length = tensors[setters[0]].shape[axes[setters[0]]] if setters else 0
+    return length, {
+        (name, at)
+        for name, tensor in tensors.items()
+        for at, own in enumerate(tensor.shape)
+        if own == length and at != batch_axes.get(name) and (at == axes.get(name) or "mask" in name)
+    }
+
+
+def _holds_tokens(name: str, tensor: Any) -> bool:
+    is_whole = tensor.dtype in (torch.int64, torch.int32)
+    return is_whole and tensor.ndim == 2 and not _TARGET.search(name)

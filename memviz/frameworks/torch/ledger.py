@@ -8,8 +8,10 @@ from msgspec.structs import replace
 from memviz.core.tensor_types import Precision
 from memviz.core.topology import NOBODY, Operator, Reuse, Role
 from memviz.frameworks.sketch import Sketch, Value
+from memviz.frameworks.torch.exported import draws
 from memviz.frameworks.torch.flops import flops_of
 from memviz.frameworks.torch.operators import OperatorCall
+from memviz.frameworks.torch.probes import Watch
 from memviz.frameworks.torch.scratch import scratch_of
 from memviz.frameworks.torch.step import ModuleStep
 from memviz.frameworks.torch.storages import address_of
@@ -23,8 +25,8 @@ class Operands(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, step: ModuleStep) -> None:
-        self._step = step
+    def __init__(self, step: ModuleStep, watch: Watch) -> None:
+        self._step, self._watch = step, watch
         self._operators: list[Operator] = []
         self._values: list[Value] = []
         self._writers: dict[int, int] = {}
@@ -64,7 +66,9 @@ class Ledger:
     ) -> list[int]:
         """Return the new tensors: first those that replace `changed`, then those of `made`."""
         operator = Operator(name, call.traits.kind, (), (), key=key, pinned=pinned)
-        operator = replace(operator, flops=(0, flops_of(call)))
+        operator = replace(
+            operator, flops=(0, flops_of(call)), draws=draws(call.operator, call.args)
+        )
         for value in operands.read:
             self._readers[value].append(len(self))
         return self._append(operator, call, Role.FEATURE_MAP, operands)
@@ -151,6 +155,7 @@ class Ledger:
     def _append(
         self, operator: Operator, call: OperatorCall, role: Role, operands: Operands
     ) -> list[int]:
+        self._watch(len(self), operator.kind)
         inputs, changed, made = list(dict.fromkeys(operands.read)), operands.changed, operands.made
         values = [self._values[value]._replace(role=role) for value in changed]
         values += [self._value("", role, tensor) for tensor in made]

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
+from memviz.core.growth import Point
 from memviz.frameworks.torch.operators import tensors_within
 from memviz.support.errors import ModelError
 
@@ -58,3 +59,16 @@ def follows_batch(tensor: Any, batch: int) -> bool:
     """Labels may be flattened. A mistake shows as an error at another batch, which fixes it."""
     length = int(tensor.shape[0])
     return length == batch or (length % batch == 0 and not tensor.is_floating_point())
+
+
+def label_shape(shape: list[int], given: Point, wanted: Point) -> list[int]:
+    """Labels have one entry for each token or, where they are shifted, one fewer."""
+    (batch, length), (new_batch, new_length) = given, wanted
+
+    def stretched(count: int) -> int:
+        return count + (new_length - length) * (count in (length, length - 1))
+
+    if len(shape) > 1 and shape[0] == batch:
+        return [new_batch, stretched(shape[1]), *shape[2:]]
+    each = shape[0] // batch
+    return [new_batch * (stretched(each) if each > 1 else each), *shape[1:]]

@@ -20,6 +20,7 @@ from memviz.frameworks.torch.scope import (
     plans_are_off,
 )
 from memviz.support.errors import warn_once
+from memviz.support.units import format_size
 
 MethodCall = partial[Any]
 """A method of the module, with its arguments."""
@@ -49,6 +50,12 @@ class Passes:
         replay = self._replay(module, Scope(module), is_compiled)
         with replay.running():
             result = call()
+        if replay.held_between_units:
+            self._say(
+                f"The plan of {self._name} was not made for its sharding: it drops "
+                f"{format_size(replay.held_between_units)} that pass between sharded modules, and "
+                f"must be kept. {_STILL_RIGHT} Trace the sharded model, and plan that."
+            )
         record = PassRecord.of(replay.scope, result)
         if departure := record.departure_from(self._plan, replay.scope.keys):
             self._say(

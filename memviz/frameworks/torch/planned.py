@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from memviz.core.plan import Plan, for_another_model
+from memviz.frameworks.torch import fsdp
 from memviz.frameworks.torch.passes import Passes
 from memviz.frameworks.torch.scope import fingerprint_of, path_of, plans_are_off
 from memviz.support.errors import ModelError
@@ -28,6 +29,8 @@ def apply(model: Any, plan: Plan) -> Any:
     _require_match(module, plan)
     planned = _blank(_own_class(module), plan, frozenset(module._modules))
     object.__setattr__(planned, "__dict__", vars(module))
+    if fsdp.is_unit(module):
+        fsdp.share_state(module, planned)
     return getattr(planned, model.__name__) if module is not model else planned
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from memviz.core.topology import NOBODY, Role
+from memviz.core.topology import IN_THE_LOSS, NOBODY, Role
 from memviz.frameworks.torch import operators
 from memviz.frameworks.torch.calls import CallLog
 from memviz.frameworks.torch.doubts import Doubts
@@ -78,6 +78,8 @@ class Recorder(QuickMode):
         """For each forward operator, that of the last autograd node made by then."""
         self._owner = self._node = self._last_forward_node = NOBODY
         self._paused = self.in_loss = False
+        self.gradients: dict[Any, int] = {}
+        """By leaf, the tensor of the graph that the step makes for it."""
         self._foresight = Foresight(root, ledger, self._value_of)
         self.calls = CallLog(self.scope.paths, ledger, self._value_of, self.alive)
 
@@ -112,9 +114,9 @@ class Recorder(QuickMode):
             set(alive).intersection(map(self._value_of, operators.tensors_held_by(output)))
         )
 
-    def name(self, tensor: Any, name: str) -> None:
-        if self._ledger.is_made(value := self._value_of(tensor)):
-            self._ledger.rename(value, name)
+    def note_gradient(self, leaf: Any, gradient: Any) -> None:
+        if self._ledger.is_made(value := self._value_of(gradient)):
+            self.gradients[leaf] = value
 
     def end_forward(self) -> None:
         for value in self.alive():
@@ -194,7 +196,7 @@ class Recorder(QuickMode):
         if not ledger.in_forward:
             outputs = ledger.backward(call, self._owner, operands)
         else:
-            pinned = "belongs to the loss" if self.in_loss else operators.why_pinned(traits)
+            pinned = IN_THE_LOSS if self.in_loss else operators.why_pinned(traits)
             if len(changed) < len(targets):
                 pinned = pinned or "changes a buffer or a weight"
             outputs = ledger.forward(call, self._name(traits), key, pinned, operands)

@@ -4,7 +4,7 @@ The recorder foresees each refusal here, so that what is kept is counted.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,9 +12,15 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from memviz.frameworks.torch import operators, saved
+from memviz.frameworks.torch import fsdp, operators, saved
 from memviz.frameworks.torch.hooks import Hooks, present_hooks, saving_through
-from memviz.frameworks.torch.operators import OperatorCall, Traits, tensors_in, updated_statistics
+from memviz.frameworks.torch.operators import (
+    OperatorCall,
+    Traits,
+    tensors_in,
+    tensors_within,
+    updated_statistics,
+)
 from memviz.frameworks.torch.saved import Cell
 from memviz.frameworks.torch.scope import Scope
 from memviz.frameworks.torch.storages import (
@@ -37,19 +43,28 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self, root: Any, scope: Scope, recomputed: frozenset[str]) -> None:
         super().__init__()
-        self.scope, self._recomputed = scope, recomputed
+        self.scope, self._root, self._recomputed = scope, root, recomputed
         self._trusted, self._outer_hooks = Trusted(root), present_hooks()
         self._cells: dict[int, Cell] = {}
         self._read: weakref.WeakValueDictionary[int, Content] = weakref.WeakValueDictionary()
         """The kept storages and the weights that recipes read, by address as the cells."""
-        self._is_packing = False
+        self._is_aside = False
+        self._units: list[set[Cell]] = []
+        """For each sharded module that is running, the cells that were there before it."""
+        self.held_between_units = 0
+        """The bytes that the plan drops, but that had to be kept for FSDP."""
         self.escaped = 0
         """How many dropped storages the caller was given, and so could keep."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with self.scope.following(), saving_through(Hooks(self._pack, saved.unpack)), self:
+            with (
+                self.scope.following(),
+                fsdp.around_hooks(self._root, self._enter_unit, self._leave_unit),
+                saving_through(Hooks(self._pack, saved.unpack)),
+                self,
+            ):
                 yield
             self._seal()
         finally:
@@ -59,7 +74,7 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         traits, kwargs = operators.traits_of(operator), kwargs or {}
-        if self._is_packing:
+        if self._is_aside:
             return operator(*args, **kwargs)
         if any(map(dispatches_itself, types)):
             return NotImplemented  # the subclass goes first, and what it runs comes here
@@ -69,6 +84,35 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
             if args and isinstance(args[0], torch.Tensor):
                 self._keep_if_unseen(args[0], is_read=False)
             return operator(*args, **kwargs)
+
+    def _enter_unit(self, unit: Any, hook: partial[Any]) -> Any:
+        """FSDP frees a unit's weights outside its turn, so no recipe reaches in or out of one."""
+        self._keep_for_fsdp(
+            self._cells.get(address_of(each)) for each in tensors_within(hook.args[1:])
+        )
+        arguments = self._aside(hook)
+        self._trusted.add(unit)
+        self._units.append(set(self._cells.values()))
+        return arguments
+
+    def _leave_unit(self, unit: Any, hook: partial[Any]) -> Any:
+        earlier = self._units.pop() if self._units else set()
+        if unit is not self._root:
+            self._keep_for_fsdp([each for each in self._cells.values() if each not in earlier])
+        return self._aside(hook)
+
+    def _keep_for_fsdp(self, cells: Iterable[Cell | None]) -> None:
+        for cell in cells:
+            if cell and cell.value and (storage := cell.storage()) is not None:
+                self.held_between_units += storage.nbytes()
+                self._keep(cell)
+
+    def _aside(self, work: Callable[[], Any]) -> Any:
+        self._is_aside = True
+        try:
+            return work()
+        finally:
+            self._is_aside = False
 
     def _run(self, call: OperatorCall) -> Any:
         operator, traits, args, kwargs, _ = call
@@ -225,7 +269,7 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
         return self._keep(cell) if is_unseen or (is_read and cell.value.is_blank) else cell
 
     def _pack(self, tensor: Any) -> saved.Saved:
-        self._is_packing = True
+        self._is_aside = True
         try:
             with torch._C.DisableTorchFunction():
                 self._trusted.note_saved(address_of(tensor))
@@ -238,7 +282,7 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
                     return saved.Kept(tensor)
             return saved.HandedOn(tensor, self._outer_hooks)
         finally:
-            self._is_packing = False
+            self._is_aside = False
 
     def _seal(self) -> None:
         """From now on writes are unseen. The user may change what autograd has not saved."""

@@ -9,12 +9,9 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from memviz.core.plan import Fingerprint, digest
+from memviz.core.plan import COME_AND_GO, WEIGHT_CAST, Fingerprint, digest
+from memviz.frameworks.torch.fsdp import own_class
 from memviz.frameworks.torch.operators import Traits
-
-_WEIGHT_CAST = "weight_cast"
-_COME_AND_GO = {"clone", _WEIGHT_CAST}
-"""With a batch of one, or with autocast's cache. That is no departure from a plan."""
 
 _here = threading.local()
 
@@ -41,13 +38,13 @@ class Scope:
     def next_key(self, traits: Traits, tensors: list[Any]) -> str:
         kind = traits.kind
         if kind == "to_copy" and isinstance(tensors[0], torch.nn.Parameter):
-            kind = _WEIGHT_CAST
+            kind = WEIGHT_CAST
         tracked = torch.is_grad_enabled()
         family = f"{self._stack[-1]}:{kind}" if tracked else f"{self._stack[-1]}:untracked {kind}"
         key = f"{family}#{self._seen[family]}"
         self._seen[family] += 1
         self.keys.append(key)
-        if tracked and kind not in _COME_AND_GO and any(each.requires_grad for each in tensors):
+        if tracked and kind not in COME_AND_GO and any(each.requires_grad for each in tensors):
             self.differentiated.append(key)
         if tracked and any(map(_is_weight, tensors)):
             self.weighted = len(self.keys), len(self.differentiated)
@@ -101,17 +98,13 @@ def plans_are_off() -> bool:
     return getattr(_here, "plans_off", False)
 
 
-def may_be_absent(key: str) -> bool:
-    return key.rpartition(":")[2].partition("#")[0] in _COME_AND_GO
-
-
 def _is_weight(tensor: Any) -> bool:
     return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
 
 
 def fingerprint_of(root: Any) -> Fingerprint:
     """Of the tree of modules, which is known before anything runs."""
-    tree = [(path, type(module).__name__) for path, module in root.named_modules()]
+    tree = [(path, own_class(module).__name__) for path, module in root.named_modules()]
     kinds = Counter(kind for _, kind in tree)
     return Fingerprint(tuple(sorted(kinds.items())), digest(tree))
 

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from memviz.core.growth import tile_columns, tile_rows
 from memviz.frameworks.torch import attention
+from memviz.frameworks.torch.composites import composite_scratch, is_composite
 from memviz.frameworks.torch.fakes import is_padded, lstm_gate_bytes
 from memviz.frameworks.torch.operators import OperatorCall, tensors_in
 
@@ -32,6 +34,8 @@ _UNKNOWN = re.compile("linalg|fft|sort|[cp]dist|topk|unique|grouped_mm|trilinear
 def scratch_of(call: OperatorCall) -> Phases:
     if (first := next(iter(tensors_in(call.args)), None)) is None:
         return ()
+    if is_composite(call):
+        return composite_scratch(call)
     if rule := (_CUDA_RULES if first.is_cuda else _CPU_RULES).get(call.traits.kind):
         return rule(call)
     return _strided_inputs(call) if _WANT_CONTIGUOUS.fullmatch(call.traits.kind) else ()
@@ -39,7 +43,7 @@ def scratch_of(call: OperatorCall) -> Phases:
 
 def is_unknown(call: OperatorCall) -> bool:
     """Whether the kernel may take much scratch, for which there is only a guess or no rule."""
-    is_foreign = call.operator.namespace not in ("aten", "prims")
+    is_foreign = call.operator.namespace not in ("aten", "prims") and not is_composite(call)
     return is_foreign or bool(_UNKNOWN.search(call.traits.kind))
 
 
@@ -162,9 +166,7 @@ def _cpu_attention(call: OperatorCall) -> Phases:
     """Each thread has a tile of scores, and in the backward pass one of their gradients too."""
     is_backward = call.traits.kind == "attention_backward"
     query, key = call.args[1:3] if is_backward else call.args[:2]
-    length = query.shape[-2]
-    rows = min(256 if length >= 768 else 64 if length >= 192 else 32, length)
-    columns = min(key.shape[-2], 512)
+    rows, columns = tile_rows(query.shape[-2]), tile_columns(key.shape[-2])
     tile = rows * (columns + (columns if is_backward else query.shape[-1]))
     return (4 * tile * torch.get_num_threads(),)
 

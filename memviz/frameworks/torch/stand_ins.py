@@ -10,9 +10,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from memviz.core.growth import Point
 from memviz.core.topology import Role
+from memviz.frameworks.torch import fsdp
 from memviz.frameworks.torch.inputs import dtype_named
-from memviz.frameworks.torch.losses import InLoss, default_loss, follows_batch
+from memviz.frameworks.torch.losses import InLoss, default_loss, follows_batch, label_shape
 from memviz.frameworks.torch.modes import autocast
 from memviz.frameworks.torch.step import ModuleStep
 
@@ -23,8 +25,8 @@ Maker = Callable[[Any, list[int], Any], Any]
 class StandIns:
     """A stand-in for each tensor that the step meets, and the step run on those."""
 
-    def __init__(self, step: ModuleStep, batch: int, make: Maker) -> None:
-        self.step, self._batch, self._make = step, batch, make
+    def __init__(self, step: ModuleStep, size: Point, make: Maker) -> None:
+        self.step, self._size, self._make = step, size, make
         self.entries: list[tuple[str, Role, Any]] = []
         self.on_entry: Callable[[str, Role, Any], object] = lambda *_: None
         self._known: dict[int, tuple[Any, Any]] = {}
@@ -37,7 +39,7 @@ class StandIns:
             self._add(name, role, tensor, list(tensor.shape))
         for name, tensor in step.inputs.tensors.items():
             if id(tensor) not in self._known:
-                self._add(name, Role.INPUT, tensor, step.inputs.shape_at(name, batch))
+                self._add(name, Role.INPUT, tensor, step.inputs.shape_at(name, *size))
         self._args, self._kwargs, self._labels = step.inputs.arguments(self.of)
 
     def with_role(self, *roles: Role) -> list[Any]:
@@ -46,19 +48,23 @@ class StandIns:
     def of(self, tensor: Any) -> Any:
         """Of a tensor that is met only now: a module's attribute, or one that the loss holds."""
         if id(tensor) not in self._known:
-            shape, given = list(tensor.shape), self.step.inputs.batch
+            shape, given = list(tensor.shape), self.step.inputs
             name, role = "constant", Role.STATISTIC
             if isinstance(tensor, torch.nn.Parameter):
                 name, role = "loss weight", Role.PARAMETER
-            elif self._in_loss and shape and follows_batch(tensor, given):
-                name, role, shape[0] = "label", Role.INPUT, shape[0] // given * self._batch
+            elif self._in_loss and shape and follows_batch(tensor, given.batch):
+                name, role = "label", Role.INPUT
+                shape = label_shape(shape, (given.batch, given.length), self._size)
             self._add(name, role, tensor, shape)
         return self._known[id(tensor)][1]
 
     def _add(self, name: str, role: Role, tensor: Any, shape: list[int]) -> None:
-        cast = self.step.workload.dtype and tensor.is_floating_point()
+        dtype = self.step.workload.dtype
+        if role is not Role.STATISTIC:  # FSDP leaves buffers as they are
+            dtype = self.step.gathered_dtype or dtype
+        dtype = dtype_named(dtype) if dtype and tensor.is_floating_point() else tensor.dtype
         with torch.no_grad(), _disable_current_modes():
-            made = self._make(tensor, shape, dtype_named(self.step.dtype) if cast else tensor.dtype)
+            made = self._make(fsdp.whole(tensor), shape, dtype)
             learns = tensor.requires_grad and name not in self.step.frozen
             if role is Role.PARAMETER:
                 made = torch.nn.Parameter(made, learns)
@@ -81,7 +87,8 @@ class StandIns:
         memo = {id(module): module for module in modules}
         memo |= {id(each): self.of(each) for module in modules for each in module.parameters(False)}
         with _InCopy(self.of):
-            copies = [{n: _copied(value, memo) for n, value in each.items()} for each in states]
+            own = (fsdp.without_fsdp(vars(e)) if fsdp.is_unit(e) else vars(e) for e in modules)
+            copies = [{n: _copied(value, memo) for n, value in each.items()} for each in own]
         try:
             for module, state in zip(modules, copies, strict=True):
                 object.__setattr__(module, "__dict__", state)

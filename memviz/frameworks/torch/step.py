@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from memviz.core.sharding import FSDP, parse_mixed_precision
 from memviz.core.workload import Workload
+from memviz.frameworks.torch import fsdp
 from memviz.frameworks.torch.inputs import ExampleInputs
 from memviz.frameworks.torch.planned import module_and_method, unwrapped
-from memviz.support.errors import ModelError, UsageError
+from memviz.support.errors import ModelError, ShapeError, UsageError
 from memviz.support.patterns import select
 from memviz.support.units import device_kind
 
@@ -16,19 +18,35 @@ class ModuleStep:
     def __init__(self, workload: Workload) -> None:
         module, self.method = module_and_method(workload.model)
         self.workload, self.module = workload, unwrapped(module)
-        self.name = workload.name or type(self.module).__name__
+        self.name = workload.name or fsdp.own_class(self.module).__name__
         if workload.loss is not None and not callable(workload.loss):
             raise ModelError("The loss must be a function that takes the model's output.")
         self.inputs = ExampleInputs(workload, self.module, self.method or "forward")
         self.batch = workload.batch or self.inputs.batch
+        if workload.length and not self.inputs.length:
+            raise ShapeError(
+                f"{self.name} has no token inputs, and so no length. Give length_axis=, which says "
+                "where its inputs have it."
+            )
+        self.length = workload.length or self.inputs.length
+        self.size = self.batch, self.length
         self.weights = dict(self.module.named_parameters())
-        if any(map(torch.nn.parameter.is_lazy, self.module.state_dict(keep_vars=True).values())):
+        if any(map(torch.nn.parameter.is_lazy, (*self.weights.values(), *self.module.buffers()))):
             raise ModelError(f"{self.name} has lazy layers. Run it once, so that they get shapes.")
         names = [(name, *_ancestors(name)) for name in self.weights]
         self.frozen = {names[at][0] for at in select(names, workload.frozen, "weight or module")}
         tensors = [*self.weights.values(), *self.inputs.tensors.values()]
         floats = (str(each.dtype) for each in tensors if each.is_floating_point())
-        self.dtype: str = workload.dtype or next(floats, "float32").removeprefix("torch.")
+        self.sharded = fsdp.settings_of(self.module)
+        own_policy = self.sharded and parse_mixed_precision(self.sharded.mixed_precision)
+        self.gathered_dtype, self.reduced_dtype = workload.mixed_precision or own_policy or ("", "")
+        if workload.mixed_precision and workload.sharding not in (None, FSDP):
+            raise UsageError("mixed_precision is FSDP's policy. Without FSDP, give autocast=.")
+        if self.sharded and workload.real:
+            raise UsageError("A real run needs whole weights. Give the model before `fully_shard`.")
+        self.dtype: str = (
+            self.gathered_dtype or workload.dtype or next(floats, "float32").removeprefix("torch.")
+        )
         placed = (each.device for each in tensors if not each.is_meta)
         self.device: str = device_kind(
             workload.device or ("cuda" if workload.gpu else next(placed, "cpu"))

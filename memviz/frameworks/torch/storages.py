@@ -88,6 +88,9 @@ class Trusted:
         """Held, so that no address comes to mean another storage."""
         self._trusted: set[int] = set()
         self._once_saved: set[int] = set()
+        self.add(root)
+
+    def add(self, root: Any) -> None:
         for module in root.modules():
             # A replica of DataParallel keeps its weights under the second name.
             for weight in vars(module).get("_former_parameters", module._parameters).values():

@@ -9,28 +9,36 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._subclasses import fake_tensor
 
 from memviz.core.graph import Graph
+from memviz.core.growth import Point
 from memviz.core.optimizers import Updates
+from memviz.core.repeats import repeats
+from memviz.core.sharding import FSDP, Policy
 from memviz.core.topology import Role
 from memviz.core.workload import Workload
-from memviz.frameworks.sketch import Sketch, graph_from
-from memviz.frameworks.torch import fakes, updates
+from memviz.frameworks.sketch import Sketch
+from memviz.frameworks.torch import fakes, fsdp, updates
 from memviz.frameworks.torch.absent_card import capability_of
 from memviz.frameworks.torch.backward import Backward
 from memviz.frameworks.torch.constants import NEEDS_VALUES, FakeStep
 from memviz.frameworks.torch.departures import PassRecord
 from memviz.frameworks.torch.doubts import Doubts, doubts_if
+from memviz.frameworks.torch.hub import most_positions
 from memviz.frameworks.torch.ledger import Ledger
 from memviz.frameworks.torch.losses import checked_loss
 from memviz.frameworks.torch.modes import autocast, randomness_restored
 from memviz.frameworks.torch.planned import plan_within
+from memviz.frameworks.torch.probes import Watch
 from memviz.frameworks.torch.recorder import Recorder
+from memviz.frameworks.torch.sizes import Sizing
 from memviz.frameworks.torch.stand_ins import StandIns, real_on
 from memviz.frameworks.torch.step import ModuleStep
+from memviz.frameworks.torch.thinning import Twins, pass_over
 from memviz.support.errors import DeviceError, MemvizError, ModelError
 
 _NEEDS_A_REAL_RUN = (*NEEDS_VALUES, fake_tensor.UnsupportedOperatorException)
@@ -47,19 +55,22 @@ def trace(workload: Workload) -> Graph:
     watchers: list[Doubts] = []
     if (is_cuda := step.device == "cuda") and torch.cuda.is_available():
         torch.cuda.init()  # or it starts during the first sketch, and the others take another path
-    graph = graph_from(
+    fixed = "it was traced from a real run" * workload.real
+    graph = Sizing(
         partial(_sketch, step, watchers),
-        step.batch,
-        fixed_batch="it was traced from a real run" if workload.real else step.inputs.fixed_batch,
+        step.size,
+        (fixed or step.inputs.fixed_batch, fixed),
         name=step.name,
         framework="torch",
         dtype=step.dtype,
         allocator="last-use",
         device=step.device,
         gpu=workload.gpu or "",
+        positions=most_positions(step.module),
         capability=capability_of(workload.gpu) if is_cuda else None,
-    )
+    ).graph(step.module)
     graph = replace(graph, doubts=tuple(watchers[0].sentences(graph)), doubts_if=doubts_if(graph))
+    graph = _with_sharding(step, graph)
     if callable(workload.optimizer) and graph.training:
         name, traced = _updates(step, graph, workload.optimizer)
         graph = replace(graph, optimizer=name, traced_updates=traced)
@@ -69,32 +80,50 @@ def trace(workload: Workload) -> Graph:
     return graph
 
 
+def _with_sharding(step: ModuleStep, graph: Graph) -> Graph:
+    called, workload = {call.path for call in graph.topology.calls}, step.workload
+    blocks = tuple(dict.fromkeys(each.path for each in repeats(graph) if each.path in called))
+    graph = replace(graph, blocks=step.sharded.blocks if step.sharded else blocks)
+    if step.gathered_dtype:
+        policy = fsdp.policy_of(list(step.weights.values()), step.reduced_dtype)
+        if workload.dtype:
+            policy = Policy(workload.dtype, workload.dtype, step.reduced_dtype)
+        graph = replace(graph, policy=policy).resized(sharding=FSDP)
+    return graph.resized(sharding=FSDP, cards=step.sharded.cards) if step.sharded else graph
+
+
 @contextmanager
-def _standing_in(step: ModuleStep, batch: int) -> Iterator[tuple[StandIns, FakeStep | None]]:
+def _standing_in(step: ModuleStep, size: Point) -> Iterator[tuple[StandIns, FakeStep | None]]:
     with ExitStack() as stack:
         stack.enter_context(randomness_restored(step.device))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(autocast(step.device, None))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         if step.workload.real:
-            yield StandIns(step, batch, real_on(step.device)), None
+            yield StandIns(step, size, real_on(step.device)), None
             return
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*(data pointer of FakeTensor|compiled without cuDNN)")
+        if size != step.size:  # the user has not asked for it
+            warnings.simplefilter("ignore")
+        stack.enter_context(patch.object(fake_tensor.log, "disabled", True))  # it repeats errors
         stack.enter_context(fakes.fused_kernels(step.device, step.workload.gpu))
-        fake = FakeStep(step.device)
-        yield StandIns(step, batch, fake.stand_in), fake
+        fake = FakeStep(step.device, checks_rows=size[1] != step.length)
+        yield StandIns(step, size, fake.stand_in), fake
 
 
-def _sketch(step: ModuleStep, watchers: list[Doubts], batch: int) -> Sketch:
+def _sketch(
+    step: ModuleStep, watchers: list[Doubts], twins: Twins, batch: int, length: int, watch: Watch
+) -> Sketch:
     subject = step.name if batch == step.batch else f"at batch {batch} it"
-    with _explained(step, subject), _standing_in(step, batch) as (stand_ins, fake):
+    subject = subject if length == step.length else f"at length {length:,} it"
+    with _explained(step, subject), _standing_in(step, (batch, length)) as (stand_ins, fake):
         watchers.append(Doubts(step))
-        return _record(stand_ins, fake, watchers[-1])
+        return _record(stand_ins, fake, twins, Ledger(step, watch), watchers[-1])
 
 
 def _updates(step: ModuleStep, graph: Graph, make: Callable[[Any], Any]) -> tuple[str, Updates]:
-    with _explained(step, "The optimizer"), _standing_in(step, step.batch) as (stand_ins, fake):
+    with _explained(step, "The optimizer"), _standing_in(step, step.size) as (stand_ins, fake):
         weights = {name: stand_ins.of(each) for name, each in step.weights.items()}
         names = {graph.tensors[at].name for at in graph.topology.trained}
         with stand_ins.in_place(), fake.running(with_scalars=True) if fake else nullcontext():
@@ -102,9 +131,10 @@ def _updates(step: ModuleStep, graph: Graph, make: Callable[[Any], Any]) -> tupl
             return updates.traced(make, weights, trained, step.device)
 
 
-def _record(stand_ins: StandIns, fake: FakeStep | None, doubts: Doubts) -> Sketch:
-    step, ledger = stand_ins.step, Ledger(stand_ins.step)
-    run, outputs = None, list[int]()
+def _record(
+    stand_ins: StandIns, fake: FakeStep | None, twins: Twins, ledger: Ledger, doubts: Doubts
+) -> Sketch:
+    step, run, outputs = stand_ins.step, None, list[int]()
 
     def model(*args: Any, **kwargs: Any) -> Any:
         nonlocal run
@@ -114,6 +144,7 @@ def _record(stand_ins: StandIns, fake: FakeStep | None, doubts: Doubts) -> Sketc
         return output
 
     with stand_ins.in_place():
+        pass_over(step.module, twins)
         recorder = Recorder(step.module, ledger, fakes.KERNELS if fake else {}, doubts)
         backward = Backward(recorder, accumulate=step.workload.accumulate)
         for entry in stand_ins.entries:
@@ -129,19 +160,22 @@ def _record(stand_ins: StandIns, fake: FakeStep | None, doubts: Doubts) -> Sketc
                 backward.run(checked_loss(loss))
                 recorder.end_backward(backward.node_numbers)
             results = recorder.alive()
-            trained = {}
+            trained, gradients = {}, {}
             for name, role, tensor in stand_ins.entries:
-                if tensor in backward.gradients:
-                    recorder.name(backward.gradients[tensor], f"{name}.grad")
+                if tensor in backward.gradients and tensor in recorder.gradients:
+                    ledger.rename(recorder.gradients[tensor], f"{name}.grad")
                 if role is Role.PARAMETER and tensor in backward.reached:
-                    trained[recorder.declare(name, role, tensor)] = name
+                    trained[weight := recorder.declare(name, role, tensor)] = name
+                    gradients[weight] = recorder.gradients.get(tensor, weight)
                     if step.workload.accumulate:
                         ledger.resident(f"{name}.grad", Role.PARAMETER_GRADIENT, tensor)
     assert run is not None
     ranks = {name: rank for rank, name in enumerate(step.weights)}  # the optimizer's order
+    in_order = sorted(trained, key=lambda value: ranks.get(trained[value], len(ranks)))
     return ledger.sketch(
         results=tuple(results),
-        trained=tuple(sorted(trained, key=lambda value: ranks.get(trained[value], len(ranks)))),
+        trained=tuple(in_order),
+        gradients=tuple(gradients[weight] for weight in in_order),
         fingerprint=run.fingerprint(step.module, step.method, recorder.scope.keys),
         calls=recorder.calls.finished(),
         outputs=tuple(outputs),
@@ -166,7 +200,7 @@ def _explained(step: ModuleStep, subject: str) -> Iterator[None]:
                 f"{subject} makes a tensor subclass{where}, which a fake tensor cannot become. "
                 "Give real=True (or --real) to trace a real run on these inputs."
             ) from error
-        may_help = not (step.workload.real or subject.startswith("at batch"))
+        may_help = not (step.workload.real or subject.startswith(("at batch", "at length")))
         advice = ". If it runs on real tensors, give real=True (or --real)." * may_help
         said = f"{type(error).__name__}: {said.rstrip('.')}"
         raise ModelError(f"{subject} fails{where}: {said}{advice}") from error

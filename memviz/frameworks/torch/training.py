@@ -24,7 +24,7 @@ from memviz.frameworks.torch.step import ModuleStep
 from memviz.frameworks.torch.updates import made_by
 from memviz.frameworks.trial import STEP, WORKSPACE, Observation, Trainer, Trial
 from memviz.support.devices import Device
-from memviz.support.errors import DeviceError
+from memviz.support.errors import DeviceError, UsageError
 
 _OPTIMIZERS: dict[str, Callable[..., Any]] = {
     "sgd": torch.optim.SGD,
@@ -43,6 +43,8 @@ _PARTS = {
 class ModuleTrainer(Trainer):
     def __init__(self, workload: Workload, trial: Trial) -> None:
         super().__init__(trial, {}, _error_text)
+        if ModuleStep(workload).sharded:
+            raise UsageError("`measure` trains on one device. Give the model before `fully_shard`.")
         self._workload, self._losses = workload, list[Any]()
         self._threads = torch.get_num_threads()  # the kernels' scratch was predicted for these
         self._output: Any = None
@@ -59,7 +61,7 @@ class ModuleTrainer(Trainer):
             _clear_the_card(
                 [*step.module.state_dict(keep_vars=True).values(), *step.inputs.tensors.values()]
             )
-        self._stand_ins = StandIns(step, step.batch, real_on(self._device))
+        self._stand_ins = StandIns(step, step.size, real_on(self._device))
         self._until_exit = ExitStack()
         self._until_exit.enter_context(self._stand_ins.in_place())
         self.model = planned.apply(step.module, plan) if plan.recomputed else step.module

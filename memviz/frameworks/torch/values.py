@@ -176,6 +176,11 @@ def _fill(value: Content | None, storage: Any) -> None:
 
 def _filled(argument: Any, storages: list[Any]) -> Any:
     if isinstance(argument, TensorArgument):
+        if 0 not in argument.layout.shape and not storages[argument.position].nbytes():
+            raise PlanError(
+                "An operator cannot run again, because a tensor that it reads has been emptied, "
+                "as a sharding engine does with weights. Of those, plans work with `fully_shard`."
+            )
         return argument.layout.over(storages[argument.position])
     if isinstance(argument, Spare):
         return torch.ones(argument.shape, dtype=argument.dtype, device=argument.device)

@@ -192,6 +192,7 @@ def place(
     starts: Integers,
     ends: Integers,
     overwritten: Integers,
+    streams: Integers | None = None,
 ) -> Placement:
     """Within a step, requests come in their order. `overwritten` is as in `Buffers`."""
     count, last = len(nbytes), int(ends.max())
@@ -199,12 +200,13 @@ def place(
     rows = np.append(np.flatnonzero(is_freed), np.arange(count, 2 * count))
     times = np.append(ends[is_freed], starts)
     sizes, sources, pieces = nbytes.tolist(), overwritten.tolist(), dict[int, Piece]()
+    on = [0] * count if streams is None else streams.tolist()
     order = np.argsort(times, kind="stable")
     for allocator.step, row in zip(times[order].tolist(), rows[order].tolist(), strict=True):
         if row < count:
             allocator.free(pieces[row])
         elif (source := sources[row - count]) == NOBODY:
-            pieces[row - count] = allocator.allocate(sizes[row - count])
+            pieces[row - count] = allocator.allocate(sizes[row - count], on[row - count])
         else:
             pieces[row - count] = pieces[source]
     given = (pieces[row] for row in range(count))

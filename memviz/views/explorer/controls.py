@@ -1,5 +1,6 @@
 """The controls. Each shows the exploration's state, and asks for changes to it."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from html import escape
@@ -7,11 +8,14 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from memviz.core.graph import Graph
+from memviz.core.sharding import ENGINES
 from memviz.core.stages import Stage
 from memviz.planning.placement import KEEP_EVERYTHING, stops
 from memviz.sizing.gpus import gpus
 from memviz.support.units import PRECISIONS, format_size
 from memviz.views.explorer.exploration import CUSTOM, SLIDERS, STRATEGIES, SUBLINEAR, Exploration
+from memviz.views.explorer.state import Sizes
 
 _NO_CARD = "none"
 
@@ -28,10 +32,10 @@ def box(children: list[Any], css: str, kind: Any = widgets.HBox) -> Any:
 class SliderRow:
     """A slider with a caption. It is dimmed where none of its stops is the plan."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *beside: Any) -> None:
         self.slider = widgets.IntSlider(description=name, readout=False, max=0, tooltip=name)
         self._caption = widgets.HTML()
-        self.widget = box([self.slider, self._caption], "memviz-row")
+        self.widget = box([self.slider, *beside, self._caption], "memviz-row")
 
     def show(self, position: int | None, count: int, caption: str) -> None:
         self.slider.max = max(count - 1, 0)
@@ -54,6 +58,14 @@ class Controls:
         self.strategy = widgets.Dropdown(description="strategy", layout={"width": "215px"})
         self.batch = widgets.IntText(description="batch", layout={"width": "165px"})
         self.batch.disabled, self.batch.tooltip = bool(graph.fixed_batch), graph.fixed_batch or None
+        self.length = widgets.IntText(layout={"width": "90px"})
+        self.lengths, self._lengths = SliderRow("length", self.length), _usual_lengths(graph)
+        for control in (self.length, self.lengths.slider) if graph.fixed_length else ():
+            control.disabled, control.tooltip = True, graph.fixed_length
+        self.sharding = widgets.Dropdown(
+            options=ENGINES, description="sharding", layout={"width": "215px"}
+        )
+        self.cards = widgets.IntText(description="cards", layout={"width": "165px"})
         self.dtype = widgets.Dropdown(
             options=PRECISIONS, description="dtype", layout={"width": "165px"}
         )
@@ -64,11 +76,12 @@ class Controls:
             self._on(switch, partial(exploration.set_part, name))
         for stage in exploration.stages:
             self._on(self.stages[stage.name].slider, partial(self._move_stage, stage))
+        self._on(self.lengths.slider, lambda at: exploration.set_size("length", self._lengths[at]))
         self._on(self.budget.slider, self._move_budget)
         self._on(self.threshold.slider, exploration.set_threshold)
         self._on(self.strategy, exploration.set_strategy)
-        self._on(self.batch, partial(exploration.set_size, "batch"))
-        self._on(self.dtype, partial(exploration.set_size, "dtype"))
+        for name in Sizes._fields:
+            self._on(getattr(self, name), partial(exploration.set_size, name))
         self._on(
             self.capacity, lambda card: exploration.set_capacity(None if card == _NO_CARD else card)
         )
@@ -81,8 +94,11 @@ class Controls:
             self.budget.widget,
             box([self.strategy, self.batch], "memviz-wrap"),
             box([self.capacity, self.dtype], "memviz-wrap"),
+            *[box([self.sharding, self.cards], "memviz-wrap")] * graph.is_eager,
             self.threshold.widget,
         ]
+        if graph.length:
+            others.insert(1, self.lengths.widget)
         columns = [box(column, "memviz-controls", widgets.VBox) for column in (sliders, others)]
         self.widget = box(columns, "memviz-columns")
 
@@ -135,7 +151,10 @@ class Controls:
             self.capacity.options = [(str(each), each) for each in self._cards]
         self.strategy.value, self.capacity.value = state.strategy, state.capacity or _NO_CARD
         for name, value in state.sizes._asdict().items():
-            getattr(self, name).value = value
+            getattr(self, name).value = value or 0
+        if length := state.sizes.length:
+            nearest = min(self._lengths, key=lambda each: abs(math.log(each / length)))
+            self.lengths.show(self._lengths.index(nearest), len(self._lengths), "tokens")
 
     def _move_stage(self, stage: Stage, position: int) -> None:
         self._exploration.set_segments(stage.name, stops(stage)[position])
@@ -152,6 +171,16 @@ class Controls:
                 self._change(partial(edit, event["new"]))
 
         control.observe(changed, "value")
+
+
+def _usual_lengths(graph: Graph) -> list[int]:
+    """Four stops to each doubling."""
+    if not (graph.length and (lengths := graph.lengths)):
+        return []
+    stops = [quarters << power for power in range(4, 16) for quarters in (4, 5, 6, 7)] + [1 << 18]
+    return sorted(
+        {graph.length, *(each for each in stops if lengths.least <= each <= lengths.most)}
+    )
 
 
 def _caption(stage: Stage, segments: int | None, parts: tuple[str, ...]) -> str:

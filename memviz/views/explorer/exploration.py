@@ -9,6 +9,7 @@ from typing import Any
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan, Setting
 from memviz.core.repeats import parts
+from memviz.core.sharding import NONE
 from memviz.core.stages import stages
 from memviz.core.timeline import Timeline
 from memviz.planning import classics
@@ -82,7 +83,9 @@ class Exploration:
     def simulate(self, state: State) -> Profile:
         plan = replace(state.plan, setting=Setting(allocator=allocator_of(state)))
         # Plans are equal if they recompute the same, so what else counts is part of the key.
-        return self._simulated(state.sizes, self.state.capacity, plan, plan.segments, plan.setting)
+        return self._simulated(
+            state.sizes, self.state.capacity, plan, plan.segments, plan.kept, plan.setting
+        )
 
     @cached_property
     def frontier(self) -> Table:
@@ -145,7 +148,7 @@ class Exploration:
             "plain": True,
             "pinned": self.pinned,
             "capacity": state.capacity,
-            "iteration": has_segments and state.capacity is None,
+            "iteration": (has_segments or graph.sharding != NONE) and state.capacity is None,
         }
 
     def remarks(self) -> list[str]:
@@ -229,6 +232,14 @@ class Exploration:
             self._adopt("", plan, CUSTOM, given=plan, **changes)
 
     def toggle(self, position: int, *, keep: bool) -> None:
+        """`position` is in the graph that is shown, which at batch 1 may have other operators."""
+        keys, shown = self.graph.topology.keys, self.profile.graph.operators[position]
+        if self.profile.graph.topology.keys != keys:
+            if shown.key not in keys:
+                raise UsageError(
+                    f"At batch {self.graph.batch}, where plans are made, {shown.name} does not run."
+                )
+            position = keys.index(shown.key)
         name = self.graph.operators[position].name
         unique = self.graph.select(name).sum() == 1 if name else False
         edit: dict[str, Any] = {"keep" if keep else "drop": name if unique else position}
@@ -238,7 +249,7 @@ class Exploration:
         self._adopt("", plan, CUSTOM, *state.recipe, line, given=state.given)
 
     def set_size(self, name: str, value: Any) -> None:
-        self._go(name, sizes=self.state.sizes._replace(**{name: value}))
+        self._go(name, sizes=self.state.sizes.changed(name, value))
 
     def set_capacity(self, capacity: Size | None) -> None:
         self._go("", capacity=capacity)

@@ -49,7 +49,12 @@ class Measuring:
         state, graph, workload = self._exploration.state, self._exploration.graph, self._workload
         dtype = workload.dtype if state.sizes.dtype == graph.dtype else state.sizes.dtype
         workload = workload.changed(
-            batch=self.batch.value, dtype=dtype, device=graph.device or workload.device
+            batch=self.batch.value,
+            length=state.sizes.length,
+            sharding=state.sizes.sharding if graph.is_eager else None,
+            cards=None,
+            dtype=dtype,
+            device=graph.device or workload.device,
         )
         self._running, self._subject = Cancellable(), self._shown()
         self.result.value = panels.text(f"Training at batch {self.batch.value}…", "memviz-hint")

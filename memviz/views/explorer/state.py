@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from memviz.core.plan import Plan, Setting
+from memviz.core.sharding import DDP, FSDP, NONE
 from memviz.support.units import Size
 from memviz.views.scene import Scene
 
@@ -35,6 +36,9 @@ class Sizes(NamedTuple):
 
     batch: int
     dtype: str
+    length: int | None = None
+    sharding: str = NONE
+    cards: int = 1
 
     @classmethod
     def of(cls, owner: Any) -> "Sizes":
@@ -43,6 +47,13 @@ class Sizes(NamedTuple):
     def beside(self, other: "Sizes") -> dict[str, Any]:
         """Those that differ from the other's."""
         return {name: own for name, own in self._asdict().items() if own != getattr(other, name)}
+
+    def changed(self, name: str, value: Any) -> "Sizes":
+        """One card needs no engine, and several do."""
+        sizes = self._replace(**{name: value})
+        if sizes.sharding in (DDP, FSDP) or sizes.cards == 1:
+            return sizes
+        return sizes._replace(sharding=FSDP) if name == "cards" else sizes._replace(cards=1)
 
     def under(self, setting: Setting) -> "Sizes":
         saved = Sizes.of(setting)._asdict()

@@ -17,7 +17,12 @@ from memviz.views.plot.frame import axes_for, bytes_axis, legend, plain_log_tick
 from memviz.views.plot.style import INK, MUTED, OURS, STRATEGY_LOOKS, looks_for, styled
 from memviz.views.subjects import table_with, unexpected
 
-_LABELS = {"batch": "Batch (samples)", "resolution": "Image side (pixels)"}
+_LABELS = {
+    "batch": "Batch (samples)",
+    "length": "Sequence length (tokens)",
+    "cards": "Cards (count)",
+    "resolution": "Image side (pixels)",
+}
 _MOST_TICKS = 9
 
 
@@ -44,7 +49,8 @@ def sweep(table: pd.DataFrame, *, capacity: Size | None = None, ax: Axes | None 
     heights, name = table[figure] / scale, "total" if figure == "total_bytes" else "reserved"
     ax.plot(along, heights, color=look.colour, marker=look.marker, ms=2.5, label=name)
     if capacity is None:
-        ax.plot(along, table["live_bytes"] / scale, color=look.colour, ls=":", label="live")
+        used = "live" if figure == "peak_bytes" else "allocated"
+        ax.plot(along, table[f"{used}_bytes"] / scale, color=look.colour, ls=":", label=used)
     else:
         ax.axhline(
             _room(table, capacity) / scale, color=INK, ls="--", lw=0.8, label=_room_label(capacity)
@@ -165,7 +171,7 @@ def _side(value: Any) -> Any:
 
 def _figure(table: pd.DataFrame, capacity: Size | None) -> str:
     must_fit = "reserved_bytes" if "reserved_bytes" in table else "total_bytes"
-    return "peak_bytes" if capacity is None else must_fit
+    return "peak_bytes" if capacity is None and "cards" not in table else must_fit
 
 
 def _room(table: pd.DataFrame, capacity: Size) -> int:

@@ -1,0 +1,150 @@
+"""The modules of a graph, and what a checkpoint around each would recompute or could keep."""
+
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator
+
+import numpy as np
+
+from memviz.core.graph import Graph
+from memviz.core.topology import Mask, ModuleCall
+from memviz.frameworks.torch.exported import COSTLY
+from memviz.simulation.segments import Segment, calls_of, module_calls, second_run_end
+from memviz.support.errors import PlanError, UsageError
+from memviz.support.patterns import Patterns, select
+
+
+def _is_numbered(path: str) -> bool:
+    return path.rpartition(".")[2].isdigit()
+
+
+def _is_within(path: str, parent: str) -> bool:
+    return f"{path}.".startswith(f"{parent}.")
+
+
+class ModuleTree:
+    def __init__(self, graph: Graph) -> None:
+        if graph.framework != "torch":
+            raise UsageError(f"Only PyTorch graphs have modules, and {graph.name} is not one.")
+        self._graph, self._topology = graph, graph.topology
+        self._calls = module_calls(topology := graph.topology)
+        backward = topology.operators[topology.forward_count :]
+        self._saved = {tensor for each in backward for tensor in each.reads + each.holds}
+        self._last_readers = {tensor: reader for _, tensor, reader in topology.links.tolist()}
+        self._overwriters = {
+            operator.inputs[reuse.input]: position
+            for position, operator in enumerate(topology.forward)
+            for reuse in operator.reuses
+        }
+
+    def outermost(self, patterns: Patterns) -> list[str]:
+        """Of the modules that are called and have something to drop. A list stands for its own."""
+        called = list(dict.fromkeys(call.path for call in self._calls))
+        lineages = (path.split(".") for path in called)
+        paths = list(dict.fromkeys(".".join(e[: n + 1]) for e in lineages for n in range(len(e))))
+        chosen = [paths[at] for at in select([(path,) for path in paths], patterns, "module")]
+        chosen = chosen or list(filter(_is_numbered, paths))
+        inside = [path for path in called if any(_is_within(path, each) for each in chosen)]
+        parents = set(inside)
+        return [
+            path
+            for path in inside
+            if not any(path[:at] in parents for at, letter in enumerate(path) if letter == ".")
+            and any(map(self._dropped, calls_of(self._graph, (path,))))
+        ]
+
+    def hazard(self, segment: Segment) -> str:
+        for call in calls_of(self._graph, segment):
+            operators = self._topology.operators[call.start : call.stop]
+            read = {*call.inputs, *(tensor for each in operators for tensor in each.reads)}
+            given = (each for each in read if self._topology.producers[each] < call.start)
+            if any(self._overwriters.get(tensor, -1) >= call.start for tensor in given):
+                return "has an input that is overwritten in place"
+            if call.hazard:
+                return call.hazard
+        return ""
+
+    def require_safe(self, segment: Segment) -> None:
+        if hazard := self.hazard(segment):
+            raise PlanError(
+                f"A checkpoint cannot run {segment[0]} twice: it {hazard}. Give `module_plan` "
+                "other modules, or train with `apply`, which needs no checkpoint."
+            )
+
+    def mask(self, segments: Iterable[Segment], kept: Iterable[int] = ()) -> Mask:
+        allowed = self._graph.recomputable.copy()
+        allowed[list(kept)] = False
+        mask = np.zeros(self._topology.forward_count, dtype=np.bool_)
+        for segment in segments:
+            for call in calls_of(self._graph, segment):
+                mask[self._dropped(call, allowed)] = True
+        return mask
+
+    def keepable(self, segment: Segment) -> list[int]:
+        """The operators whose results a selective policy may keep, the least worth it first."""
+        graph, operators = self._graph, self._topology.operators
+        if len(calls := calls_of(graph, segment)) != 1:  # one policy would serve every call
+            return []
+        found = [
+            at
+            for at in range(calls[0].start, second_run_end(self._topology, calls[0]))
+            if COSTLY.fullmatch((each := operators[at]).kind)
+            and not (each.pinned or each.caveat or each.draws or each.reuses)
+            and self._overwriters.keys().isdisjoint(each.outputs)
+        ]
+        nbytes = {at: int(graph.nbytes[list(operators[at].outputs)].sum()) for at in found}
+        return sorted(found, key=lambda at: (round(graph.flops[at] / nbytes[at]), -nbytes[at]))
+
+    def policy(self, segment: Segment, kept: Container[str]) -> tuple[str, ...]:
+        """Those keys as the exported code names them: by kind, and counted within the segment."""
+        seen: Counter[str] = Counter()
+        names = []
+        for call in calls_of(self._graph, segment)[:1]:
+            for operator in self._topology.operators[call.start : call.stop]:
+                names += [f"{operator.kind}#{seen[operator.kind]}"] * (operator.key in kept)
+                seen[operator.kind] += 1
+        return tuple(names)
+
+    def segments(self, rerun: Mask) -> tuple[Segment, ...] | None:
+        """The smallest modules, or runs of them, that are what runs again, if there are such."""
+        chosen: dict[Segment, ModuleCall] = {}
+        for segment, call in sorted(self._candidates(rerun), key=lambda each: each[1].length):
+            inside = [at for at in range(call.start, call.stop) if rerun[at]]
+            if inside == self._replayed(call) and not self.mask(chosen)[inside].all():
+                chosen = {
+                    other: each
+                    for other, each in chosen.items()
+                    if each.stop <= call.start or call.stop <= each.start
+                } | {segment: call}
+        if len(astray := np.flatnonzero(self.mask(chosen) != rerun)):
+            for call in self._calls:
+                if call.hazard and call.start <= astray[0] < call.stop and _is_numbered(call.path):
+                    self.require_safe((call.path,))
+            return None
+        return tuple(sorted(chosen, key=lambda segment: chosen[segment].start))
+
+    def _candidates(self, rerun: Mask) -> Iterator[tuple[Segment, ModuleCall]]:
+        in_sequence = {call.path for call in self._calls if call.in_sequence}
+        for first in (each for each in self._calls if rerun[each.start : each.stop].any()):
+            segment: Segment = (first.path,)
+            while calls := [c for c in calls_of(self._graph, segment) if c.start == first.start]:
+                yield segment, calls[0]
+                parent, dot, number = segment[-1].rpartition(".")
+                following = f"{parent}{dot}{int(number) + 1}" if number.isdigit() else ""
+                if not {first.path, following} <= in_sequence:
+                    break
+                segment = (*segment, following)
+
+    def _replayed(self, call: ModuleCall) -> list[int]:
+        """What `apply` runs again, if the call keeps only its inputs and outputs."""
+        return self._dropped(call, self._graph.recomputable)
+
+    def _dropped(self, call: ModuleCall, allowed: Mask | None = None) -> list[int]:
+        needed, dropped = set[int](), []
+        for at in reversed(range(call.start, call.stop)):
+            operator = self._topology.operators[at]
+            leaves = any(self._last_readers.get(t, at) >= call.stop for t in operator.outputs)
+            is_needed = any(t in needed or t in self._saved for t in operator.outputs)
+            if is_needed and not leaves and (allowed is None or allowed[at]):
+                dropped.append(at)
+                needed.update(operator.reads)
+        return dropped[::-1]

@@ -1,0 +1,91 @@
+"""Several cards: one rank's iteration against real DDP and FSDP2, and plans under them."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import ranks
+import torch
+from ranks import MIXED, Decoder, Setup, fake_group
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import memviz as mv
+
+SETUPS = {
+    "mostly weights": (8, Setup()),
+    "mostly feature maps": (3, Setup(batch=8, model={"tied": True})),
+    "one card": (1, Setup()),
+    "frozen": (8, Setup(model={"frozen": True})),
+    "mixed precision": (64, Setup(policy=MIXED)),
+    "reduced as computed": (4, Setup(policy=MixedPrecisionPolicy(torch.bfloat16))),
+    "accumulating": (8, Setup(accumulate=True)),
+    "applied": (8, Setup(batch=8, plan="applied")),
+    "applied and frozen": (8, Setup(batch=8, plan="applied", policy=MIXED, model={"frozen": True})),
+    "exported": (8, Setup(batch=8, plan="exported")),
+    "ddp": (8, Setup("ddp", batch=8, plan="applied")),
+}
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_one_ranks_iteration_is_the_real_one(name):
+    cards, setup = SETUPS[name]
+    with fake_group(cards):
+        predicted, real = setup.peaks()
+    assert predicted == pytest.approx(real, rel=0.02)
+
+
+def test_two_real_ranks_take_what_is_predicted_and_train_the_same(tmp_path):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    commands = ([sys.executable, ranks.__file__, rank, tmp_path] for rank in "01")
+    started = [subprocess.Popen(each, stdout=subprocess.PIPE, env=environment) for each in commands]
+    try:
+        answers = [json.loads(each.communicate(timeout=400)[0]) for each in started]
+    finally:
+        for each in started:
+            each.kill()
+    for found in answers:
+        assert list(found["same"].values()) == [True] * 4, found["same"]
+        for name, (predicted, real) in found["peaks"].items():
+            assert predicted == pytest.approx(real, rel=0.05), name
+
+
+def test_a_sharded_model_is_traced_with_its_own_settings_and_takes_a_plan():
+    with fake_group(4):
+        setup = Setup(batch=8, policy=MIXED)
+        expected, model = setup.graph(), setup.wrapped()
+        graph = mv.trace(model, (tokens := setup.tokens(),), optimizer="adamw")
+        assert graph == expected
+        planned = mv.apply(model, mv.search_plan(graph, effort="quick", progress=False))
+        planned.set_reshard_after_backward(True)
+        planned(tokens).backward()
+        assert all(weight.grad is not None for weight in model.parameters())
+        assert mv.trace(planned, (tokens,)).own_plan
+        with pytest.raises(mv.UsageError, match="before `fully_shard`"):
+            mv.measure(model, (tokens,), progress=False)
+
+
+def test_other_settings_and_a_plan_for_one_card_are_said():
+    with fake_group(4):
+        model, tokens = Decoder(), Setup(batch=8).tokens()
+        whole = mv.trace(model, (tokens,))
+        plan = whole.plan_for(whole.select("layers.*"))
+        model = mv.apply(model, plan)
+        for unit in (*model.layers, model):
+            fully_shard(unit, reshard_after_forward=unit is model.layers[0])
+        with pytest.warns(mv.PredictionWarning, match="sharded with reshard_after_forward"):
+            mv.trace(model, (tokens,))
+        with pytest.warns(mv.DepartureWarning, match="not made for its sharding"):
+            model(tokens).backward()
+
+
+def test_an_optimizers_own_step_is_sharded_as_a_named_one_is():
+    options = {"cards": 7, "mixed_precision": "bf16", "device": "cuda"}
+    named, traced = (
+        mv.trace(Decoder(), (Setup().tokens(),), optimizer=each, **options).resident_bytes
+        for each in ("adamw", torch.optim.AdamW)
+    )
+    assert traced == pytest.approx(named, rel=0.001)
+    with pytest.raises(mv.UsageError, match="one device"):
+        mv.measure(Decoder(), (Setup().tokens(),), cards=2)
