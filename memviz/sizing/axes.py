@@ -1,6 +1,8 @@
 """How far a graph can go along one axis: its batch, its length or its cards."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan
@@ -12,6 +14,8 @@ from memviz.support.units import MOST_BYTES
 
 BATCH, LENGTH, CARDS = AXES = ("batch", "length", "cards")
 MOST_CARDS_TRIED = 1024
+_FIRST_STRIDE = 16
+"""As a part of the guess."""
 
 
 @dataclass(frozen=True)
@@ -52,32 +56,43 @@ class Axis:
         """Higher is better."""
         return self.span.index(value) + 1 if value else 0
 
-    def furthest(self, plan: Plan, capacity: Capacity) -> int:
-        """A value that fits while the next does not, or 0 if none does."""
+    def fits(self, value: int, plan: Plan, capacity: Capacity, *, roughly: bool = False) -> bool:
+        """`roughly` leaves out the allocator and the loop, which is quick and errs on the yes."""
+        try:
+            profile = simulate(self.at(value), plan)
+        except ShapeError:
+            if self.name == CARDS:
+                raise
+            return value < int(getattr(self.graph, self.name))  # too small to exist, or too large
+        verdict = capacity.verdict(profile)
+        return profile.total_bytes <= verdict.room if roughly else verdict.fits
+
+    def furthest(self, plan: Plan, capacity: Capacity, known: int = 0) -> int:
+        """A value that fits while the next does not, or 0 if none does. It may be near `known`."""
         span = self.span
 
-        def fits(rank: int) -> bool:
-            if rank > len(span):
-                return False
-            try:
-                sized = self.at(span[rank - 1])
-            except ShapeError:
-                if self.name == CARDS:
-                    raise
-                return span[rank - 1] < int(getattr(self.graph, self.name))  # too small to exist
-            return capacity.verdict(simulate(sized, plan)).fits
+        def fits(rank: int, *, roughly: bool = False) -> bool:
+            return rank <= len(span) and self.fits(span[rank - 1], plan, capacity, roughly=roughly)
 
-        if self.name == CARDS:  # the few are tried first, as padding makes very many take more
-            failing, fitting = len(span) + 1, len(span)
-            while not fits(fitting):
-                if fitting == 1:
-                    return 0
-                failing, fitting = fitting, max(2 * fitting - len(span) - 1, 1)
-        else:
-            fitting, failing = 0, 1
-            while fits(failing):
-                fitting, failing = failing, 2 * failing
-        while failing - fitting > 1:
-            middle = (fitting + failing) // 2
-            fitting, failing = (middle, failing) if fits(middle) else (fitting, middle)
-        return span[fitting - 1] if fitting else 0
+        # The fewest cards come first, since padding makes very many take more again.
+        start = len(span) if self.name == CARDS else 1
+        start = self.rank(known) or _last_true(partial(fits, roughly=True), start, 1)
+        stride = 1 if self.name == CARDS else max(start // _FIRST_STRIDE, 1)
+        rank = start and _last_true(fits, start, stride)
+        return span[rank - 1] if rank else 0
+
+
+def _last_true(holds: Callable[[int], bool], start: int, stride: int) -> int:
+    """A number from 1 that holds while the next does not, or 0. Strides double from `start`."""
+    if holds(start):
+        low = start
+        while holds(high := low + stride):
+            low, stride = high, 2 * stride
+    else:
+        high = start
+        while (low := max(high - stride, int(high > 1))) and not holds(low):
+            high, stride = low, 2 * stride
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low

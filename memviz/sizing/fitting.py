@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
 from html import escape
 from typing import Any
 
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan, as_plan
 from memviz.core.sharding import FSDP, NONE
+from memviz.core.timeline import OPTIMIZER, Timeline
 from memviz.models import trace_for
 from memviz.planning.search import search_plan
 from memviz.simulation.logits import remark_on_logits
@@ -24,6 +24,10 @@ from memviz.support.units import Size, format_share, parse_count
 _USUAL_DEVICES = 8
 _SHARES_OF_THE_REST = (1, 0.6, 0.2)
 """Fragmentation takes a part of it that cannot be told beforehand."""
+_FRAGILE = (
+    "The peak is in the optimizer's step. So near the limit, fragmentation may make a smaller "
+    "size fail too."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -144,6 +148,11 @@ class Fit:
             answer += ", nor with the plan"
         title = ", ".join([f"{graph.name} {where}".strip(), *self._conditions(), profile.label])
         sentences, why = [f"{title}: {answer}.", *self._limits()], remark_on_logits(profile)
+        if (
+            graph.is_eager
+            and _before_the_update(whole := profile.iteration) < whole.allocated_bytes
+        ):
+            why = [_FRAGILE] * (axis.name != CARDS and planned != axis.span[-1])
         if not planned or (axis.name != CARDS and planned < getattr(graph, axis.name)):
             why = self._verdict(simulate(graph, self.plan) if planned else profile).explanation()
         if self.total_batch and axis.name != CARDS:
@@ -222,27 +231,32 @@ def fit(
     if total_batch and graph.sharding == FSDP and axis.name != CARDS:
         raise UsageError('Under FSDP the shards depend on the cards: give grow="cards" too.')
 
-    furthest = cache(partial(axis.furthest, capacity=limit))
+    found: dict[Plan, int] = {}
 
-    def largest(plan: Plan) -> int:
+    def furthest(plan: Plan, known: int = 0) -> int:
+        if plan not in found:
+            found[plan] = axis.furthest(plan, limit, known)
+        return found[plan]
+
+    def rank(plan: Plan) -> int:
         return axis.rank(furthest(plan))
 
-    def sized_for(plan: Plan) -> Graph:
-        return axis.at(furthest(plan))
-
     def search(near: Plan, effort: str, budget: int | None = None) -> Plan:
-        sized = sized_for(near)
-        found = search_plan(sized, budget, effort, keep=keep, start=[near], progress=progress)
-        return max((found, near), key=largest)
+        sized = axis.at(reached := furthest(near))
+        plan = search_plan(sized, budget, effort, keep=keep, start=[near], progress=progress)
+        if reached and not axis.fits(reached, plan, limit):
+            return near
+        furthest(plan, reached)
+        return max((plan, near), key=rank)
 
     def relaxed(plan: Plan) -> Plan:
-        """What is left over at its batch buys back some recomputation."""
-        profile = simulate(sized_for(plan), plan)
-        used = profile.iteration.allocated_bytes if graph.is_eager else profile.total_bytes
+        """What is left over at its size buys back some recomputation."""
+        profile = simulate(axis.at(furthest(plan)), plan)
+        used = _before_the_update(profile.iteration) if graph.is_eager else profile.total_bytes
         for share in _SHARES_OF_THE_REST if graph.is_eager else (1,):
             rest = int(share * max(limit.room(graph) - used, 0))
-            if (found := search(plan, "quick", profile.peak_bytes + rest)) is not plan:
-                return found
+            if (looser := search(plan, "quick", profile.peak_bytes + rest)) is not plan:
+                return looser
         return plan
 
     if plan is not None:
@@ -251,8 +265,8 @@ def fit(
         # Not every tensor grows alike, so the real search runs near the final size.
         first = axis.at(2) if axis.name == CARDS else graph
         plan = search(search_plan(first, effort="quick", keep=keep, progress=progress), effort)
-        if largest(plan):
-            plan = max((graph.plan, relaxed(plan)), key=largest)
+        if furthest(plan):
+            plan = max((graph.plan, relaxed(plan)), key=rank)
     aside = limit.allowance(is_eager=graph.is_eager)
     sizes: dict[str, Any] = {}
     for prefix, value in (("", furthest(Plan())), ("planned_", furthest(plan))):
@@ -268,3 +282,9 @@ def fit(
         grow=axis.name,
         **sizes,
     )
+
+
+def _before_the_update(iteration: Timeline) -> int:
+    """The peak of the two passes, which is all that a plan can change."""
+    phases = iteration.steps.phases
+    return int(iteration.curve[phases.codes != phases.values.index(OPTIMIZER)].max())

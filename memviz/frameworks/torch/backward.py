@@ -7,13 +7,13 @@ summing gradients in place, as it does in a real run.
 import heapq
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from typing import Any, Protocol
 from unittest.mock import patch
 
 import torch
-from torch.autograd.function import BackwardCFunction
+from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.utils.checkpoint import GraphExecGroup
 
 from memviz.frameworks.torch.operators import tensors_in
@@ -110,6 +110,15 @@ class Backward:
         self._listener.note_gradient(leaf, gradient)
 
 
+def noting_wishes() -> AbstractContextManager[object]:
+    """A custom function may do without zeros for absent gradients, but that cannot be read back."""
+
+    def note(context: Any, value: bool) -> None:
+        context.materialize_grads = context.wants_zeros = value
+
+    return patch.object(FunctionCtx, "set_materialize_grads", note)
+
+
 def _dependencies(edges: Sequence[tuple[Any, int]]) -> Counter[Any]:
     waiting: Counter[Any] = Counter()
     pending = list(edges)
@@ -127,12 +136,12 @@ def _call(node: Any, given: dict[int, Any]) -> list[Any]:
         results = node(*(given.get(slot) for slot in range(len(slots))))
         return list(results) if isinstance(results, tuple) else [results]
     device = next(iter(given.values())).device
-    results = node.apply(
-        *(
-            given[at] if at in given else torch.zeros(slot.shape, dtype=slot.dtype, device=device)
-            for at, slot in enumerate(slots)
-        )
-    )
+
+    def absent(slot: Any) -> Any:
+        wants_zeros = getattr(node, "wants_zeros", True)
+        return torch.zeros(slot.shape, dtype=slot.dtype, device=device) if wants_zeros else None
+
+    results = node.apply(*(given[at] if at in given else absent(e) for at, e in enumerate(slots)))
     results = results if isinstance(results, tuple) else (results,)
     wanted = (each for each, need in zip(results, node.needs_input_grad, strict=False) if need)
     return [None if receiver is None else next(wanted) for receiver, _ in node.next_functions]

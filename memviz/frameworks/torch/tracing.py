@@ -24,7 +24,7 @@ from memviz.core.workload import Workload
 from memviz.frameworks.sketch import Sketch
 from memviz.frameworks.torch import fakes, fsdp, updates
 from memviz.frameworks.torch.absent_card import capability_of
-from memviz.frameworks.torch.backward import Backward
+from memviz.frameworks.torch.backward import Backward, noting_wishes
 from memviz.frameworks.torch.constants import NEEDS_VALUES, FakeStep
 from memviz.frameworks.torch.departures import PassRecord
 from memviz.frameworks.torch.doubts import Doubts, doubts_if
@@ -143,7 +143,7 @@ def _record(
         run = PassRecord.of(recorder.scope, output)
         return output
 
-    with stand_ins.in_place():
+    with stand_ins.in_place(), noting_wishes():
         pass_over(step.module, twins)
         recorder = Recorder(step.module, ledger, fakes.KERNELS if fake else {}, doubts)
         backward = Backward(recorder, accumulate=step.workload.accumulate)
