@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
@@ -10,16 +11,33 @@ import torchvision
 import transformers
 import typer
 from torch._functorch import config as partitioner
-from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+from torch.utils.checkpoint import (
+    checkpoint,
+    checkpoint_sequential,
+    create_selective_checkpoint_contexts,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 import memviz as mv
 from benchmarks.common import heading, row, timed
+from benchmarks.torch_trackers import compare_trackers
 from memviz.frameworks.torch.meters import peak_bytes
 
 MIB = 1 << 20
 COMPILE_BUDGETS = (0.5, 0.0)
+EXPORTED_SHARE = 0.7
 ROUNDS = 3
+aten = torch.ops.aten
+PRODUCTS = [
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    aten.convolution.default,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+]
 
 
 class Subject(NamedTuple):
@@ -81,6 +99,22 @@ def gpt2(device: str) -> Subject:
     return Subject(module, inputs, lambda output: output.loss, blocks, ())
 
 
+def small_llama() -> Any:
+    sizes = {"hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 8}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=2048, use_cache=False, **sizes, **heads)
+    return transformers.LlamaForCausalLM(config)
+
+
+def llama(device: str) -> Subject:
+    tokens = torch.randint(2048, (4, 512) if device == "cpu" else (32, 2048), device=device)
+    inputs, blocks = (
+        {"input_ids": tokens, "labels": tokens},
+        [f"model.layers.{n}" for n in range(8)],
+    )
+    return Subject(small_llama().to(device), inputs, lambda output: output.loss, blocks, ())
+
+
 class InSegments(torch.nn.Module):
     def __init__(self, subject: Subject, segments: int) -> None:
         super().__init__()
@@ -94,10 +128,12 @@ class InSegments(torch.nn.Module):
 
 
 def peers(subject: Subject, backend: str) -> Iterator[tuple[str, Any]]:
-    model = copy.deepcopy(subject.module)
-    for block in map(model.get_submodule, subject.blocks):
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    yield "Every block checkpointed", model
+    selective = {"context_fn": partial(create_selective_checkpoint_contexts, PRODUCTS)}
+    for name, policy in (("checkpointed", {}), ("selective, keeping products", selective)):
+        model = copy.deepcopy(subject.module)
+        for block in map(model.get_submodule, subject.blocks):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False, **policy)
+        yield f"Every block {name}", model
 
     if hasattr(model := copy.deepcopy(subject.module), "gradient_checkpointing_enable"):
         model.gradient_checkpointing_enable()
@@ -130,8 +166,12 @@ def compare(subject: Subject, backend: str) -> None:
         budget = max(budget, mv.simulate(graph, least).peak_bytes)
         return mv.search_plan(graph, budget, start=[least], progress=False)
 
-    def alone(name: str, plan: mv.Plan) -> None:
-        peak, flops = weigh(model := mv.apply(subject.module, plan))
+    def exported(plan: mv.Plan) -> Any:
+        exec(mv.to_checkpoint_code(graph, plan), code := {})
+        return code["add_checkpoints"](copy.deepcopy(subject.module))
+
+    def alone(name: str, plan: mv.Plan, prepare: Any = None) -> None:
+        peak, flops = weigh(model := prepare(plan) if prepare else mv.apply(subject.module, plan))
         row(name, "", "", "", f"{peak / MIB:,.1f}", flops, f"{subject.slowdowns([model])[0]:+.0%}")
 
     where = torch.cuda.get_device_name() if subject.device.type == "cuda" else "the CPU"
@@ -143,6 +183,11 @@ def compare(subject: Subject, backend: str) -> None:
     for target in subject.targets if subject.device.type == "cpu" else ():
         alone(f"A budget of {target} MiB", within(target * MIB))
     alone("The least memory", least)
+    budget = int(EXPORTED_SHARE * mv.simulate(graph).peak_bytes)
+    for name, whole in (("whole blocks", True), ("selective", False)):
+        with suppress(mv.BudgetError):
+            plan = mv.module_plan(graph, budget=budget, whole=whole)
+            alone(f"Exported for {EXPORTED_SHARE:.0%} of the peak: {name}", plan, exported)
     for name, peer in peers(subject, backend):
         subject.step(peer)  # it may have to compile
         theirs = weigh(peer)
@@ -153,12 +198,18 @@ def compare(subject: Subject, backend: str) -> None:
 
 
 def main(
-    names: Annotated[list[str] | None, typer.Argument(help="resnet50, gpt2")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(help="resnet50, gpt2, llama, trackers")
+    ] = None,
     device: str = "cpu",
     backend: Annotated[str, typer.Option(help="Of torch.compile, or none.")] = "inductor",
 ) -> None:
-    for name in names or ("resnet50", "gpt2"):
-        compare({"resnet50": resnet50, "gpt2": gpt2}[name](device), backend)
+    subjects = {"resnet50": resnet50, "gpt2": gpt2, "llama": llama}
+    for name in names or (*subjects, "trackers"):
+        if name == "trackers":
+            compare_trackers(small_llama, [(2, 128), (4, 512)])
+        else:
+            compare(subjects[name](device), backend)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import pickle
 
-from memviz.simulation.allocators.caching import CachingAllocator
+from allocator import CachingAllocator
 
 
 def frames(*places):

@@ -2,15 +2,13 @@
 
 from itertools import pairwise
 
+import numpy as np
 import pytest
-from hypothesis import given
+from allocator import CachingAllocator, CardFullError, ExpandableAllocator
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memviz.simulation.allocators.caching import (
-    CachingAllocator,
-    CardFullError,
-    ExpandableAllocator,
-)
+from memviz.simulation.allocators.caching import Requests, place
 
 MIB = 1 << 20
 SIZES = st.one_of(st.integers(1, 2 * MIB), st.integers(MIB, 50 * MIB))
@@ -67,3 +65,37 @@ def test_pieces_never_overlap_and_merge_again(kind, requests, dice):
         assert all(end <= start for (_, end), (start, _) in pairwise(spans))
     merged = {piece.segment: allocator.free(piece).nbytes for piece in live}
     assert all(segment.nbytes == nbytes for segment, nbytes in merged.items())
+
+
+@pytest.mark.parametrize("kind", [CachingAllocator, ExpandableAllocator])
+@settings(max_examples=300)
+@given(
+    st.lists(
+        st.tuples(SIZES | st.just(4 * MIB), st.integers(1, 12), st.integers(0, 1)),
+        min_size=1,
+        max_size=60,
+    ),
+    st.none() | st.integers(20 * MIB, 300 * MIB),
+)
+def test_the_compiled_pass_places_every_request_as_the_plain_model_does(kind, requests, room):
+    nbytes, lives, streams = map(np.array, zip(*requests, strict=True))
+    starts, nobody = np.arange(len(requests)), np.full(len(requests), -1)
+    placed = place(
+        Requests(nbytes, starts, starts + lives, nobody, streams),
+        room,
+        is_expandable=kind.is_expandable,
+    )
+    allocator, pieces = kind(room), []
+    try:
+        for allocator.step, (size, _, stream) in enumerate(requests):
+            for row in np.flatnonzero(starts + lives == allocator.step):
+                allocator.free(pieces[row])
+            pieces.append(allocator.allocate(size, stream))
+    except CardFullError:
+        assert placed is None
+        return
+    expected = [(n, each.number, at - each.address) for n, at, each in pieces]
+    assert list(zip(placed.nbytes, placed.blocks, placed.offsets, strict=True)) == expected
+    assert placed.reserved_bytes == allocator.most_reserved
+    ends = [each.end or max(starts + lives) for each in allocator.segments]
+    assert placed.segments.ends.tolist() == ends

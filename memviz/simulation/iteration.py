@@ -89,15 +89,9 @@ def iteration(graph: Graph, step: Timeline, is_result: Mask, room: int | None) -
     both = _joined(own, is_result | held, extras, clock)
 
     if graph.is_eager and graph.device == "cuda":
-        kind = (
-            caching.ExpandableAllocator if graph.expandable_segments else caching.CachingAllocator
-        )
         streams = np.concatenate([streams, streams, np.zeros(len(extras), dtype=np.int64)])
-        try:
-            placed = caching.place(
-                kind(room), both.nbytes, both.starts, both.ends, both.overwritten, streams
-            )
-        except caching.CardFullError:
+        requests = caching.Requests(both.nbytes, both.starts, both.ends, both.overwritten, streams)
+        if not (placed := caching.place(requests, room, is_expandable=graph.expandable_segments)):
             return None
     else:
         placed = _as_in_the_step(step, both, clock)

@@ -216,10 +216,10 @@ class Profile:
             name: getattr(self, name) for name in names + ["slowdown"] * bool(self.graph.timing)
         }
 
-    def iteration_figures(self) -> dict[str, int]:
+    def iteration_figures(self, iteration: Timeline | None = None) -> dict[str, int]:
         """The iteration's two, where they are what tells if it fits."""
         names = ("allocated_bytes", "reserved_bytes") if self.graph.is_eager else ()
-        return {name: getattr(self.iteration, name) for name in names}
+        return {name: getattr(iteration or self.iteration, name) for name in names}
 
     def step_name(self, step: int) -> str:
         return self.timeline.steps.name(step)

@@ -94,7 +94,7 @@ class Capacity:
             else:
                 yield "the loop lets go of the output before backward"
         if graph.sharding == FSDP:
-            yield "`fully_shard` is on each repeated block and on the root"
+            yield "each block and the root are sharded on their own"
         yield "nothing else uses the device"
         if graph.sharding != NONE and graph.device == "cuda":
             yield "nothing is set aside for NCCL's own buffers"

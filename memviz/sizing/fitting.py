@@ -186,7 +186,7 @@ class Fit:
             if longest == lengths.most:
                 yield f"Nothing longer was tried: {lengths.above}. Trace it longer if it runs so."
             elif longest > graph.positions > 0:
-                yield f"That is a matter of memory: its config names {graph.positions:,} positions."
+                yield f"Memory allows that, but its config names {graph.positions:,} positions."
 
     def _verdict(self, profile: Profile) -> Verdict:
         return Verdict(profile, self.allowance.room(self.capacity_bytes))
@@ -264,7 +264,9 @@ def fit(
     else:
         # Not every tensor grows alike, so the real search runs near the final size.
         first = axis.at(2) if axis.name == CARDS else graph
-        plan = search(search_plan(first, effort="quick", keep=keep, progress=progress), effort)
+        plan = search_plan(first, effort="quick", keep=keep, progress=progress)
+        for each in dict.fromkeys(["quick", effort]):  # a lower peak may fragment more
+            plan = search(plan, each)
         if furthest(plan):
             plan = max((graph.plan, relaxed(plan)), key=rank)
     aside = limit.allowance(is_eager=graph.is_eager)

@@ -18,6 +18,7 @@ from memviz.planning.placement import stage_plan, stops
 from memviz.planning.search import STRATEGY, search_plan
 from memviz.simulation.profile import simulate
 from memviz.sizing.axes import CARDS, Axis
+from memviz.sizing.capacity import Capacity
 from memviz.support.errors import UsageError
 from memviz.support.table import Table
 from memviz.support.units import Size, parse_size
@@ -25,10 +26,20 @@ from memviz.support.units import Size, parse_size
 Image = int | tuple[int, int]
 
 
-def batch(model: Any, batches: Iterable[int], plan: Plan | None = None, **options: Any) -> Table:
-    """One trace, or none for a graph, then milliseconds for each batch size."""
+def batch(
+    model: Any,
+    batches: Iterable[int],
+    plan: Plan | None = None,
+    *,
+    capacity: Size | None = None,
+    **options: Any,
+) -> Table:
+    """One trace, or none for a graph, then milliseconds for each batch size.
+
+    Within a `capacity` PyTorch's allocator gives back its cache when it must, as `fit` has it.
+    """
     graph = trace(model, **options)
-    return Table([{"batch": size} | _figures(graph.at(batch=size), plan) for size in batches])
+    return Table([{"batch": n} | _figures(graph.at(batch=n), plan, capacity) for n in batches])
 
 
 def length(
@@ -37,6 +48,7 @@ def length(
     plan: Plan | None = None,
     *,
     batches: Iterable[int] | None = None,
+    capacity: Size | None = None,
     **options: Any,
 ) -> Table:
     """As `batch`, for the length. With `batches`, a row for every batch at every length."""
@@ -44,14 +56,21 @@ def length(
     points: list[dict[str, Any]] = [{"length": each} for each in lengths]
     if batches is not None:
         points = [{"batch": batch, "length": each} for batch in batches for each in lengths]
-    return Table([point | _figures(graph.at(**point), plan) for point in points])
+    return Table([point | _figures(graph.at(**point), plan, capacity) for point in points])
 
 
-def cards(model: Any, counts: Iterable[int], plan: Plan | None = None, **options: Any) -> Table:
+def cards(
+    model: Any,
+    counts: Iterable[int],
+    plan: Plan | None = None,
+    *,
+    capacity: Size | None = None,
+    **options: Any,
+) -> Table:
     """One card's memory among so many, under FSDP unless the graph or `sharding` says DDP."""
     axis = Axis(trace(model, **options), CARDS)
     counts = [parse_cards(count) for count in counts]
-    return Table([{"cards": count} | _figures(axis.at(count), plan) for count in counts])
+    return Table([{"cards": count} | _figures(axis.at(count), plan, capacity) for count in counts])
 
 
 def resolution(
@@ -132,6 +151,8 @@ def usual_thresholds(graph: Graph, count: int = 48) -> list[int]:
     return sorted({best or int(spread[0]), *map(int, spread)})
 
 
-def _figures(graph: Graph, plan: Plan | None) -> dict[str, Any]:
-    profile = simulate(graph.in_ordinary_loop(), plan)
-    return profile.figures() | profile.iteration_figures()
+def _figures(graph: Graph, plan: Plan | None, capacity: Size | None = None) -> dict[str, Any]:
+    limit = None if capacity is None else Capacity.of(capacity)
+    profile = simulate(limit.assumed(graph) if limit else graph.in_ordinary_loop(), plan)
+    within = limit.verdict(profile).iteration if limit and graph.is_eager else None
+    return profile.figures() | profile.iteration_figures(within)

@@ -56,7 +56,7 @@ class Controls:
         }
         self.budget, self.threshold = SliderRow("budget"), SliderRow("threshold")
         self.strategy = widgets.Dropdown(description="strategy", layout={"width": "215px"})
-        self.batch = widgets.IntText(description="batch", layout={"width": "165px"})
+        self.batch = widgets.IntText(description="batch", layout={"width": "180px"})
         self.batch.disabled, self.batch.tooltip = bool(graph.fixed_batch), graph.fixed_batch or None
         self.length = widgets.IntText(layout={"width": "90px"})
         self.lengths, self._lengths = SliderRow("length", self.length), _usual_lengths(graph)
@@ -65,9 +65,9 @@ class Controls:
         self.sharding = widgets.Dropdown(
             options=ENGINES, description="sharding", layout={"width": "215px"}
         )
-        self.cards = widgets.IntText(description="cards", layout={"width": "165px"})
+        self.cards = widgets.IntText(description="cards", layout={"width": "180px"})
         self.dtype = widgets.Dropdown(
-            options=PRECISIONS, description="dtype", layout={"width": "165px"}
+            options=PRECISIONS, description="dtype", layout={"width": "180px"}
         )
         self.capacity = widgets.Dropdown(description="GPU", layout={"width": "215px"})
         self._cards = [_NO_CARD, *gpus().index]

@@ -1,5 +1,6 @@
 """What every figure has: axes, units, a legend that fits, and the numbers behind it."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,6 +19,8 @@ from memviz.views.geometry import Band
 from memviz.views.paper import WIDTHS
 from memviz.views.plot.style import FAINT, MUTED
 
+_LONGEST_LABEL = 36
+"""Characters in a line."""
 SIZE = (WIDTHS["two"], 2.7)
 _TITLE_GAP = 0.07
 
@@ -38,7 +41,9 @@ def axes_for(ax: Axes | None, numbers: pd.DataFrame, size: tuple[float, float] =
 def bytes_axis(axis: Axis, label: str, highest: float) -> int:
     """Label an axis in the binary unit that suits it, and return that unit's bytes."""
     unit, scale = binary_unit(highest / 2)
-    axis.set_label_text(f"{label} ({unit})")
+    axis.set_label_text(
+        textwrap.fill(f"{label} ({unit})", _LONGEST_LABEL, drop_whitespace=bool(label))
+    )
     return scale
 
 
