@@ -79,7 +79,7 @@ def compare_trackers(build: Build, sizes: list[tuple[int, int]]) -> None:
             real, theirs = measured(make), timed(partial(tracked, make, is_sharded=cards > 1))
             at = partial(graph.at, batch=batch, length=length, cards=cards)
             ours = timed(lambda at=at: mv.simulate(at()).iteration.allocated_bytes)
-            cells = [(f"{n / real - 1:+.1%}", f"{seconds:.2f}") for n, seconds in (theirs, ours)]
+            cells = [(f"{n / real - 1:+z.1%}", f"{seconds:.2f}") for n, seconds in (theirs, ours)]
             row(f"{name}, {batch}×{length}", f"{real / 2**20:,.1f}", *cells[0], *cells[1])
     row("The one trace", "", "", "", "", f"{tracing:.2f}")
     dist.destroy_process_group()

@@ -5,8 +5,6 @@ from .core.plan import Plan as Plan
 from .core.stages import stages as stages
 from .core.timeline import Timeline as Timeline
 from .core.workload import Workload as Workload
-from .frameworks.torch.checkpoints import module_plan as module_plan
-from .frameworks.torch.checkpoints import to_checkpoint_code as to_checkpoint_code
 from .measuring.harness import auto_device as auto_device
 from .measuring.harness import calibrate as calibrate
 from .measuring.harness import measure as measure
@@ -17,7 +15,9 @@ from .models import apply as apply
 from .models import trace as trace
 from .planning import classics as classics
 from .planning.bound import lower_bound as lower_bound
+from .planning.export import to_checkpoint_code as to_checkpoint_code
 from .planning.frontier import frontier as frontier
+from .planning.modules import module_plan as module_plan
 from .planning.placement import edit_plan as edit_plan
 from .planning.placement import stage_plan as stage_plan
 from .planning.search import search_plan as search_plan

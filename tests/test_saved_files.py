@@ -23,13 +23,13 @@ def leaves(document, path=()):
     return {at: leaf for key, part in parts for at, leaf in leaves(part, (*path, key)).items()}
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_samples_of_each_version_open_whole(tmp_path, version):
     kinds = {"graph": mv.Graph, "plan": mv.Plan, "measurement": mv.Measurement}
     paths = {kind: path for kind in kinds if (path := SAMPLES / f"{kind}-{version}.json").exists()}
     opened = {kind: kinds[kind].load(path) for kind, path in paths.items()}
     result = opened["measurement"]
-    profile = mv.simulate(opened["graph"], opened.get("plan", result.planned.plan))
+    profile = mv.simulate(opened["graph"], opened.get("plan", result.planned.plan).as_applied())
     assert profile.peak_bytes == result.predicted_bytes == result.measured_bytes
     assert result.status == "ok"
     assert result.planned.predicted_timeline == (profile.iteration if version > 2 else None)

@@ -34,7 +34,8 @@ LARGE_FROZEN_BYTES = 1 << 20
 """Larger frozen weights are taken as unchanged until backward, as trainable ones are."""
 COMPARES_RUNS = True
 """It looks at a few values of each saved tensor, and so waits for a GPU once in each segment."""
-COSTLY = re.compile("(add|b|badd|grouped_)?mm|convolution|attention")
+COSTLY = re.compile("")
+"""The kinds of operator that `KEPT` counts."""
 _WRAPS_OTHERS = torch._C.DispatchKey.Python
 
 

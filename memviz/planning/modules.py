@@ -1,27 +1,22 @@
-"""Plans that recompute modules, and their export as plain `torch.utils.checkpoint` code."""
+"""Plans that recompute PyTorch modules as `torch.utils.checkpoint` does, whole or selectively."""
 
-import re
 import sys
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from importlib.resources import files
 
 from memviz.core.graph import Graph
-from memviz.core.plan import Plan, as_plan
+from memviz.core.plan import Plan
 from memviz.core.topology import Mask
-from memviz.frameworks.torch.module_tree import ModuleTree
+from memviz.planning.module_tree import ModuleTree
 from memviz.simulation.logits import remark_on_logits
 from memviz.simulation.profile import Profile, simulate
-from memviz.simulation.segments import calls_of
-from memviz.support.errors import BudgetError, DepartureWarning, PlanError, warn
-from memviz.support.files import FilePath, write_file
+from memviz.support.errors import BudgetError
 from memviz.support.patterns import Patterns
 from memviz.support.units import Size, format_size, parse_size
 
 STRATEGY = "modules"
-_IMPORTS = re.compile(r"(?m)\n(?:^(?:import|from) [\w.]+.*\n\n?)+")
-_CLOSE = 1.05
+CLOSE = 1.05
 """Two peaks within this factor are the same promise."""
 _ALL, _MOST_DEPTHS = sys.maxsize, 12
 
@@ -40,7 +35,7 @@ def module_plan(
     a `budget` as many are kept as it allows, unless modules are to be recomputed `whole`. The
     figures are those of the exported checkpoints, unless a module cannot have one.
     """
-    blocks = _Blocks(graph, modules, graph.select(keep))
+    blocks = Blocks(graph, modules, graph.select(keep))
     if budget is None:
         return _with_shortfall(graph, blocks.plan(dict.fromkeys(blocks.paths, _ALL)))
     limit = parse_size(budget)
@@ -58,7 +53,7 @@ def module_plan(
     return _with_shortfall(graph, best.plan)
 
 
-class _Blocks:
+class Blocks:
     """Plans that give each module a *depth*: how many of its costly operators run again too."""
 
     def __init__(self, graph: Graph, modules: Patterns, always_kept: Mask) -> None:
@@ -118,7 +113,7 @@ class _Blocks:
 
 def _with_shortfall(graph: Graph, plan: Plan) -> Plan:
     exported, applied = (simulate(graph, each).peak_bytes for each in (plan, plan.as_applied()))
-    if applied <= _CLOSE * exported:
+    if applied <= CLOSE * exported:
         return plan
     return replace(
         plan,
@@ -126,71 +121,3 @@ def _with_shortfall(graph: Graph, plan: Plan) -> Plan:
         f"run again, and so takes {format_size(applied)} at batch {graph.batch}. The code from "
         f"`to_checkpoint_code` takes the {format_size(exported)} that is predicted for it.",
     )
-
-
-def to_checkpoint_code(graph: Graph, plan: Plan | FilePath, path: FilePath | None = None) -> str:
-    """Python source whose `add_checkpoints(model)` follows the plan with PyTorch alone.
-
-    It states its own predicted peak, and is also written to `path`, if that is given.
-    """
-    tree, profile = ModuleTree(graph), simulate(graph, plan := as_plan(plan))
-    exported = profile if plan.segments else _as_checkpoints(tree, profile)
-    for segment in (segments := exported.plan.segments):
-        tree.require_safe(segment)
-    peak = format_size(exported.peak_bytes)
-    if not 1 / _CLOSE <= exported.peak_bytes / max(profile.peak_bytes, 1) <= _CLOSE:
-        warn(
-            f"A checkpoint runs its whole segment at once, so this code takes {peak} where the "
-            f"plan itself takes {format_size(profile.peak_bytes)}.",
-            DepartureWarning,
-        )
-    reading = [each[0] for each in segments if any(c.copied_inputs for c in calls_of(graph, each))]
-    listed = "".join(f"    {list(segment)!r},\n" for segment in segments)
-    policies = ((each[0], tree.policy(each, exported.plan.kept)) for each in segments)
-    kept = "".join(f"    {name!r}: {policy!r},\n" for name, policy in policies if policy)
-    length = f" at length {graph.length:,}" if graph.length else ""
-    stated = (
-        f"{exported.heading} peak at batch {graph.batch}: {peak}.\n"
-        f"That is for the eager step{length}. A compiled one keeps other tensors."
-    )
-    code = (
-        _template()
-        .replace('\n"""\n', f'\n\n{stated}\n"""\n', 1)
-        .replace("OUTSIDE: list[str] = []", f"OUTSIDE: list[str] = {reading!r}", 1)
-        .replace("...]] = {}", f"...]] = {{\n{kept}}}" if kept else "...]] = {}", 1)
-        .replace("list[list[str]] = []", f"list[list[str]] = [\n{listed}]", 1)
-    )
-    if path is not None:
-        write_file(path, code.encode())
-    return code
-
-
-def _as_checkpoints(tree: ModuleTree, profile: Profile) -> Profile:
-    """Whole modules if the plan is made of those, or else blocks that keep what it keeps."""
-    graph, rerun = profile.graph, profile.rerun
-    if (segments := tree.segments(rerun)) is not None:
-        return simulate(graph, replace(profile.plan, segments=segments))
-    blocks = _Blocks(graph, (), graph.select(()))
-    paths = [path for path in blocks.paths if (tree.mask([(path,)]) & rerun).any()]
-    kept = [at for path in paths for at in blocks.keepable[path] if not rerun[at]]
-    exported = simulate(graph, blocks.plan_keeping(paths, kept))
-    if exported.plan.segments and exported.peak_bytes <= _CLOSE * profile.peak_bytes:
-        return exported
-    raise PlanError(
-        "The plan does not recompute whole modules, and torch.utils.checkpoint cannot reach its "
-        f"{format_size(profile.peak_bytes)} by keeping what it keeps. `module_plan` with a budget "
-        "makes plans that it can follow."
-    )
-
-
-def _template() -> str:
-    """`exported.py`, with the one module of ours that it imports joined to it."""
-    ours, shared = (
-        files("memviz.frameworks").joinpath(name).read_text()
-        for name in ("torch/exported.py", "python_state.py")
-    )
-    introduction, *_, code = _IMPORTS.split(ours)
-    lines = {*"".join(_IMPORTS.findall(ours + shared)).splitlines()} - {""}
-    others = (line for line in lines if "memviz" not in line)
-    imports = sorted(others, key=lambda line: (line.startswith("from"), line))
-    return "\n".join([introduction, *imports, "", code, _IMPORTS.split(shared)[-1]])
