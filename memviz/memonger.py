@@ -6,13 +6,20 @@ from typing import Any
 import numpy as np
 
 from memviz.core.graph import Graph
-from memviz.models import apply, trace
+from memviz.frameworks.mxnet.tracing import trace_all
+from memviz.models import apply, open_workload
 from memviz.planning import search
 from memviz.planning.classics import greedy_segments
 from memviz.simulation.profile import simulate
+from memviz.support.errors import PredictionWarning, warn
 from memviz.support.units import MIB, Shape
 
-_USUAL_TRIALS = 6
+_EFFORTS: dict[int, str | search.Effort] = {
+    60: "thorough",
+    12: "normal",
+    6: search.Effort(24_000, pairs=4, rounds=8, rungs=32),  # about as long as the original takes
+}
+"""By the fewest trials that ask for each."""
 
 
 def search_plan(
@@ -20,9 +27,10 @@ def search_plan(
 ) -> Any:
     """A copy of the symbol under the least-memory plan found. It needs no `mirror_stage` marks.
 
-    Fewer trials than the usual 6 search quickly, and 60 or more thoroughly.
+    Fewer trials than the usual 6 search quickly, 12 or more as `mv.search_plan` does, and 60 or
+    more thoroughly.
     """
-    effort = "quick" if ntrial < _USUAL_TRIALS else "normal" if ntrial < 60 else "thorough"
+    effort = next((each for fewest, each in _EFFORTS.items() if ntrial >= fewest), "quick")
     return apply(sym, search.search_plan(_trace(sym, type_dict, shapes), effort=effort))
 
 
@@ -46,4 +54,7 @@ def make_mirror_plan(
 
 def _trace(sym: Any, type_dict: Mapping[str, Any] | None, shapes: Mapping[str, Shape]) -> Graph:
     dtypes = {name: np.dtype(dtype).name for name, dtype in (type_dict or {}).items()}
-    return trace(sym, shapes, input_dtypes=dtypes)
+    [graph] = trace_all([open_workload(sym, shapes, {"input_dtypes": dtypes})], resizable=False)
+    for doubt in graph.doubts:
+        warn(doubt, PredictionWarning)
+    return graph

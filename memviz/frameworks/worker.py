@@ -3,6 +3,7 @@
 The child is a plain interpreter: multiprocessing would run a user's unguarded script again.
 """
 
+import gc
 import os
 import pickle
 import queue
@@ -198,6 +199,7 @@ def _last_words(log: IO[bytes]) -> str:
 
 
 def _serve() -> None:
+    gc.set_threshold(100_000)  # a job makes many objects, and few cycles
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever the job prints must not mix with its answers
 

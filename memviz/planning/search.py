@@ -45,7 +45,7 @@ _RUGGED = 1.35
 def search_plan(
     graph: Graph,
     budget: Size | None = None,
-    effort: str = "normal",
+    effort: str | Effort = "normal",
     *,
     keep: Patterns = (),
     start: Iterable[Plan] = (),
@@ -81,10 +81,11 @@ class Search:
     """One search: its starting plans, its population, its threads and its progress."""
 
     def __init__(
-        self, graph: Graph, effort: str, keep: Patterns, start: Iterable[Plan], seed: int
+        self, graph: Graph, effort: str | Effort, keep: Patterns, start: Iterable[Plan], seed: int
     ) -> None:
-        require_choice("effort", effort, EFFORTS)
-        self._graph, self._effort, self._seed = graph, EFFORTS[effort], seed
+        if not isinstance(effort, Effort):
+            effort = EFFORTS[require_choice("effort", effort, EFFORTS)]
+        self._graph, self._effort, self._seed = graph, effort, seed
         self._allowed = graph.recomputable & ~graph.select(keep) & graph.training
         self._starts: dict[bytes, Mask] = {}
         self._add_starts(graph.mask(plan) for plan in (Plan(), graph.plan, *start))

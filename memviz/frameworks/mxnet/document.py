@@ -112,7 +112,7 @@ class Document:
         ]
         content = {"nodes": nodes, "arg_nodes": self.variables, "heads": self.heads}
         # MXNet reads UTF-8 but not \u escapes.
-        return json.dumps({**content, "attrs": self.attrs}, ensure_ascii=False)
+        return msgspec.json.encode({**content, "attrs": self.attrs}).decode()
 
     @cached_property
     def variables(self) -> list[int]:

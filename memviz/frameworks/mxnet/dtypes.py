@@ -38,7 +38,8 @@ def cast(
 
     Indices stay as they are, and BatchNorm chooses its own weights' dtype, as in Gluon's `cast`.
     """
-    untyped = Network(network.document.with_nodes(_recast(n, precision) for n in network.nodes))
+    recast = network.document.with_nodes(_recast(node, precision) for node in network.nodes)
+    untyped = network.with_document(recast)
     integers = {at: dtype for at, dtype in dtypes.items() if not dtype.startswith("float")}
     weights = {
         position: precision

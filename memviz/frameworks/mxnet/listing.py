@@ -1,15 +1,12 @@
 """The engine's own account of a step: bind it without memory, and read what the engine prints."""
 
-import os
 import re
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from memviz.frameworks.mxnet.engine_log import logged
 from memviz.frameworks.mxnet.library import import_mxnet
 from memviz.frameworks.mxnet.step import SymbolStep
 from memviz.support.errors import EngineError, ModelError
@@ -93,19 +90,15 @@ def _bind(step: SymbolStep, batch: int) -> tuple[Any, str]:
     mx = import_mxnet()
     shapes = step.variable_shapes(batch)
 
-    def placeholder(position: int) -> Any:
-        dtype = np.dtype(step.dtypes[position]).type
-        delayed = mx.nd.ndarray._new_alloc_handle(shapes[position], mx.cpu(), True, dtype)
+    @cache  # nothing runs, so arrays may stand for each other
+    def placeholder(shape: Shape, dtype: str, _is_gradient: bool) -> Any:
+        delayed = mx.nd.ndarray._new_alloc_handle(shape, mx.cpu(), True, np.dtype(dtype).type)
         return mx.nd.NDArray(delayed)
 
     try:
-        arrays, gradients = (
-            {at: placeholder(at) for at in each} for each in (shapes, step.trained)
-        )
-        with _captured_log() as log:
-            executor = step.bind(mx.cpu(), arrays, gradients)
-            log.seek(0)
-            return executor, log.read()
+        arrays = {at: placeholder(shapes[at], step.dtypes[at], False) for at in shapes}
+        gradients = {at: placeholder(shapes[at], step.dtypes[at], True) for at in step.trained}
+        return logged(lambda: step.bind(mx.cpu(), arrays, gradients))
     except (mx.MXNetError, ValueError, TypeError) as error:
         cause = step.network.explain(error)
         if match := re.search(r"Operator (\S+) is non-differentiable", cause):
@@ -116,15 +109,3 @@ def _bind(step: SymbolStep, batch: int) -> tuple[Any, str]:
                 "--inference)."
             ) from None
         raise ModelError(f"MXNet cannot bind the model: {cause}.") from None
-
-
-@contextmanager
-def _captured_log() -> Iterator[IO[str]]:
-    original = os.dup(2)
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        os.dup2(log.fileno(), 2)
-        try:
-            yield log
-        finally:
-            os.dup2(original, 2)
-            os.close(original)

@@ -3,8 +3,8 @@
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import msgspec
@@ -22,6 +22,7 @@ def alias(position: int) -> str:
     return f"node{position}_"
 
 
+@lru_cache(maxsize=1 << 16)
 def position_of(name: str) -> int | None:
     """The node that an engine's name is derived from, as `node7__backward` is from node 7."""
     match = _ALIAS.match(name)
@@ -37,6 +38,16 @@ class Network:
     """Every node of a document. Nodes that its heads do not reach are left out of its symbol."""
 
     document: Document
+    _relatives: list["Network"] = field(default_factory=list, compare=False)
+    _symbols: dict[tuple[Entry, ...], Any] = field(default_factory=dict, compare=False)
+
+    def with_document(self, document: Document) -> "Network":
+        """Loading a symbol is slow, so a network that is asked for again is the same object."""
+        for known in (self, *self._relatives):
+            if known.document == document:
+                return known
+        self._relatives.append(network := Network(document))
+        return network
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -47,9 +58,11 @@ class Network:
         return self.symbol_of(self.document.heads)
 
     def symbol_of(self, heads: Sequence[Entry]) -> Any:
-        nodes = tuple(_aliased(node, position) for position, node in enumerate(self.nodes))
-        aliased = replace(self.document, nodes=nodes, heads=tuple(heads))
-        return import_mxnet().sym.load_json(aliased.text())
+        if (heads := tuple(heads)) not in self._symbols:
+            nodes = tuple(_aliased(node, position) for position, node in enumerate(self.nodes))
+            aliased = replace(self.document, nodes=nodes, heads=heads)
+            self._symbols[heads] = import_mxnet().sym.load_json(aliased.text())
+        return self._symbols[heads]
 
     @cached_property
     def arguments(self) -> list[int]:
@@ -123,6 +136,7 @@ def _positions(names: Iterable[str]) -> list[int]:
     return [position for position in map(position_of, names) if position is not None]
 
 
+@cache
 def _dtype_name(dtype: Any) -> str | None:
     if dtype is None:
         return None

@@ -76,7 +76,7 @@ class SymbolStep:
     def under(self, plan: Plan, *, cuda: bool = False) -> "SymbolStep":
         float64 = self.precision == "float64"
         document = self.outline.marked(self.network.document, plan, cuda=cuda, float64=float64)
-        return replace(self, network=Network(document))
+        return replace(self, network=self.network.with_document(document))
 
     def variable_shapes(self, batch: int) -> dict[int, Shape]:
         shapes = complete_shapes(self.network, self.inputs.at(batch).shapes)

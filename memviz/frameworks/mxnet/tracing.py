@@ -44,11 +44,15 @@ class _Trace(NamedTuple):
     unsafe_marks: str
 
 
-def trace_all(workloads: Sequence[Workload]) -> Iterator[Graph]:
-    """Trace workloads in one child process, and hold each graph against the engine's figure."""
+def trace_all(workloads: Sequence[Workload], *, resizable: bool = True) -> Iterator[Graph]:
+    """Trace workloads in one child process, and hold each graph against the engine's figure.
+
+    It takes half the time if the graphs need no other batch or dtype.
+    """
     from memviz.simulation.profile import simulate  # the child has no use for the compiler
 
-    for traced in read_in_child(_trace, [PortableSymbol.of(each) for each in workloads]):
+    sources = [PortableSymbol.of(each) for each in workloads]
+    for traced in read_in_child(partial(_trace, resizable=resizable), sources):
         graph, batch, engine_mib, unsafe_marks = traced
         if unsafe_marks:
             warn(
@@ -74,22 +78,23 @@ def read_in_child(
     return worker.stream(partial(map, read, sources), settings, timeout, shared=shared)
 
 
-def _trace(source: PortableSymbol) -> _Trace:
+def _trace(source: PortableSymbol, *, resizable: bool = True) -> _Trace:
     own = SymbolStep.of(source)
     hint = channels_hint(own.network, own.inputs.shapes)
     try:
-        return _trace_step(own, source.settings.name or "model", (hint,) if hint else ())
+        return _trace_step(own, source.settings.name or "model", (hint,) if hint else (), resizable)
     except ShapeError as error:
         raise ShapeError(f"{error} {hint}".strip()) from None
 
 
-def _trace_step(own: SymbolStep, name: str, doubts: tuple[str, ...]) -> _Trace:
+def _trace_step(own: SymbolStep, name: str, doubts: tuple[str, ...], resizable: bool) -> _Trace:
     step, inputs = own.under(Plan()), own.inputs
     fits_engine = inputs.fixed_batch or inputs.largest_sample * (inputs.batch + 1) < MOST_ELEMENTS
     batch = inputs.batch if fits_engine else min(inputs.batch, 3)
     listing = read_listing(step, batch)
     assembly = Assembly(step, listing)
-    shapes, dtypes = _tensor_shapes(assembly, batch), _dtypes(assembly)
+    shapes, dtypes = _tensor_shapes(assembly, batch), _dtypes(assembly, resizable)
+    is_wanted = resizable or not fits_engine
 
     def sketch_at(other: int) -> Sketch:
         if other == batch:
@@ -101,7 +106,7 @@ def _trace_step(own: SymbolStep, name: str, doubts: tuple[str, ...]) -> _Trace:
     graph = graph_from(
         sketch_at,
         batch,
-        fixed_batch=inputs.fixed_batch,
+        fixed_batch=inputs.fixed_batch or ("" if is_wanted else "no other was asked for"),
         name=name,
         doubts=doubts,
         framework="mxnet",
@@ -155,7 +160,7 @@ def _tensor_shapes(assembly: Assembly, batch: int) -> list[Shape]:
     ]
 
 
-def _dtypes(assembly: Assembly) -> list[tuple[str, Precision]]:
+def _dtypes(assembly: Assembly, resizable: bool) -> list[tuple[str, Precision]]:
     """Each tensor's dtype, and its rule: found by casting the network to every precision."""
     step, origins, listing = assembly.step, assembly.origins, assembly.listing
 
@@ -169,7 +174,7 @@ def _dtypes(assembly: Assembly) -> list[tuple[str, Precision]]:
             return [None] * len(origins)
 
     own = dict(zip(origins, inferred(step.network, step.dtypes), strict=True))
-    casts = zip(*map(cast_to, _PRECISIONS), strict=True)
+    casts = zip(*map(cast_to, _PRECISIONS), strict=True) if resizable else [()] * len(origins)
     rules = {
         t: _PRECISION_RULES.get(found, "fixed") for t, found in zip(origins, casts, strict=True)
     }
