@@ -1,12 +1,14 @@
 """The planner against exhaustive search and the classics."""
 
 import itertools
+import statistics
+from functools import cache
 
 import pytest
 from graphs import every_plan, figures, random_graph
 
 import memviz as mv
-from memviz.planning import population, search
+from memviz.planning import population, replay_bound, search
 
 MIB = 1 << 20
 
@@ -18,6 +20,27 @@ def test_the_search_finds_the_optimum_and_the_bound_lies_below_it(seed, recomput
     everything = every_plan(graph)
     assert figures(graph, mv.search_plan(graph)) == min(everything)[:2]
     assert 0.5 < mv.lower_bound(graph) / min(live for _, _, live in everything) <= 1
+
+
+@pytest.mark.parametrize("most_rows", [2, 2000])
+def test_the_bound_of_a_replay_is_never_above_the_optimum_and_mostly_on_it(monkeypatch, most_rows):
+    monkeypatch.setattr(replay_bound, "_MOST_ROWS", most_rows)
+    shares = [mv.lower_bound(random_graph(n, length=9)) / least_live(n) for n in range(30)]
+    assert max(shares) == 1
+    assert statistics.median(shares) > 0.99
+
+
+@cache
+def least_live(seed):
+    return min(live for _, _, live in every_plan(random_graph(seed, length=9)))
+
+
+@pytest.mark.parametrize("name", ["torch:gpt2", "torch:llama-3-8b-lora", "tensorflow:resnet-50"])
+def test_quick_plans_of_replays_are_proven_within_5_percent(name):
+    graph = mv.zoo.graph(name)
+    assert (
+        1 <= figures(graph, mv.search_plan(graph, effort="quick"))[0] / mv.lower_bound(graph) < 1.05
+    )
 
 
 @pytest.mark.slow

@@ -1,13 +1,13 @@
 """A bound on memory that no plan can pass.
 
-Follow one path through the forward pass. An operator runs again at most once, so when the backward
-pass reaches an operator of the path, it holds all that the run of recomputed operators ending there
-saves, all that the kept operators before it save, and the gradients on their way. The best division
-of the path into such runs is found exactly. What lies off the path is not counted, so the bound is
-close on chains and residual networks, and loose on wide ones.
+Under mirroring, follow one path through the forward pass. An operator runs again at most once, so
+when the backward pass reaches an operator of the path, it holds all that the run of recomputed
+operators ending there saves, all that the kept operators before it save, and the gradients on their
+way. The best division of the path into such runs is found exactly. What lies off the path is not
+counted, so the bound is close on chains and residual networks, and loose on wide ones.
 
-Where a kept operator holds nothing, the bound is the fullest single step: what it reads and
-writes, with the gradients on their way and those that are finished.
+Under replay, the quick bound is the fullest single step: what it reads and writes, with the
+gradients on their way and those that are finished. `replay_bound` has the close one.
 """
 
 from typing import NamedTuple
@@ -19,10 +19,14 @@ from memviz.core.graph import Graph, remembered
 from memviz.core.plan import Plan
 from memviz.core.timeline import Use
 from memviz.core.topology import NOBODY, Integers
+from memviz.planning.replay_bound import least_peak
+from memviz.planning.seeds import seed_plans
 from memviz.simulation.allocation import UNLIMITED
 from memviz.simulation.profile import Profile, simulate
 from memviz.simulation.program import program
 from memviz.support.compiled import compiled
+
+_RUNGS = 4
 
 
 class _Path(NamedTuple):
@@ -41,6 +45,18 @@ class _Path(NamedTuple):
 @remembered
 def lower_bound(graph: Graph) -> int:
     """Bytes that every plan's `live_bytes`, and so its `peak_bytes`, must reach."""
+    if graph.topology.recomputation == "mirror":
+        return quick_bound(graph)
+    seeds = (graph.plan_for(each) for each in seed_plans(graph, graph.recomputable, _RUNGS))
+    reached = min(simulate(graph, plan, allocator="last-use").live_bytes for plan in seeds)
+    if reached <= quick_bound(graph):
+        return reached
+    plain = simulate(graph, Plan(), allocator="last-use")
+    return max(quick_bound(graph), least_peak(plain, reached))
+
+
+@remembered
+def quick_bound(graph: Graph) -> int:
     plain = simulate(graph, Plan(), allocator="last-use")
     own_bytes = np.zeros_like(graph.nbytes)  # a view has none
     own_bytes[plain.lifetimes.tensors] = plain.lifetimes.nbytes

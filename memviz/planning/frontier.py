@@ -35,6 +35,16 @@ def frontier(
     `gap` is how far a plan's peak lies above `lower_bound_bytes`, which no plan can pass. On a
     calibrated graph the curve is of time, and `slowdown` rises along it.
     """
+    table = best_plans(graph, effort, keep, seed, progress=progress)
+    bound, plans = lower_bound(graph), table.pop("plan")
+    gap = table["peak_bytes"] / max(bound, 1) - 1
+    return Table(table.assign(lower_bound_bytes=bound, gap=gap, plan=plans))
+
+
+def best_plans(
+    graph: Graph, effort: str, keep: Patterns = (), seed: int = 0, *, progress: bool
+) -> Table:
+    """The frontier without its bound, which can take seconds."""
     search, plain = Search(graph, effort, keep, (), seed), simulate(graph, Plan()).peak_bytes
     with search.running(progress):
         search.begin()
@@ -44,10 +54,7 @@ def frontier(
             share = rung / (_BUDGETS + 1)  # squared, since the curve bends most near the least
             budget = least + int((plain - least) * share * share)
             search.anneal(budget, 0.5 if effort == "quick" else 0.15)
-    table = profile_table(simulate(graph, search.plan_of(found)) for found in search.unbeaten())
-    bound, plans = lower_bound(graph), table.pop("plan")
-    gap = table["peak_bytes"] / max(bound, 1) - 1
-    return Table(table.assign(lower_bound_bytes=bound, gap=gap, plan=plans))
+    return profile_table(simulate(graph, search.plan_of(found)) for found in search.unbeaten())
 
 
 def classic_profiles(graph: Graph) -> dict[str, Profile]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan
 from memviz.core.topology import Mask
-from memviz.planning.bound import lower_bound
+from memviz.planning.bound import lower_bound, quick_bound
 from memviz.planning.classics import CLASSIC_PLANS
 from memviz.planning.population import Found, Population, best_of
 from memviz.planning.seeds import seed_plans
@@ -63,7 +63,7 @@ def search_plan(
         return graph.plan_for(plain.rerun, STRATEGY)
     with search.running(progress):
         search.begin()
-        if limit and limit >= lower_bound(graph):
+        if limit and limit >= quick_bound(graph):
             search.anneal(limit, 1.0)
         if not limit or search.best(limit).peak > limit:
             # From the start, so that whatever a search without a budget reaches can be asked for.

@@ -13,7 +13,7 @@ from memviz.core.sharding import NONE
 from memviz.core.stages import stages
 from memviz.core.timeline import Timeline
 from memviz.planning import classics
-from memviz.planning.frontier import ALLOCATOR_STRATEGIES, frontier
+from memviz.planning.frontier import ALLOCATOR_STRATEGIES, best_plans
 from memviz.planning.placement import edit_plan, sliders_of, stage_plan
 from memviz.planning.search import STRATEGY
 from memviz.simulation.profile import Profile, simulate
@@ -89,7 +89,7 @@ class Exploration:
 
     @cached_property
     def frontier(self) -> Table:
-        return frontier(self.graph, "quick", progress=False)
+        return best_plans(self.graph, "quick", progress=False)
 
     @property
     def has_frontier(self) -> bool:
