@@ -29,29 +29,34 @@ WATCH = """element => {
     watcher.observe(element, {attributeFilter: ["data-peak"], childList: true, subtree: true});
   });
 }"""
+ROUNDS = 20
 
 
-def milliseconds(handle: Locator, watched: Locator) -> float:
-    times = []
-    for _ in range(12):
-        handle.focus()
-        handle.page.wait_for_timeout(400)
-        watched.evaluate(WATCH)
-        handle.press("ArrowRight")
-        times.append(handle.page.evaluate("window.latency"))
-    return statistics.median(times)
+def milliseconds(handle: Locator, watched: Locator, key: str) -> float:
+    handle.focus()
+    handle.page.wait_for_timeout(400)
+    watched.evaluate(WATCH)
+    handle.press(key)
+    return handle.page.evaluate("window.latency")
 
 
-heading("Network", "Slider to paint", "Empty round trip", "Ratio")
-with tempfile.TemporaryDirectory() as home, jupyterlab(Path(home)) as lab:
-    for name in sys.argv[1:] or ("resnet-200", "resnet-1000", "lstm-1000"):
-        page = lab.run(ECHO, f"import memviz as mv\nmv.explore({name!r})")
-        explorer = page.locator(".memviz")
-        # The frontier's search would compete for the cores.
-        expect(slider(explorer, "budget")).to_contain_text("no limit", timeout=900_000)
-        empty = milliseconds(page.locator(".echo .noUi-handle"), page.locator(".echo .widget-html"))
-        ours = milliseconds(
-            slider(explorer, "stage3").locator(".noUi-handle"), explorer.locator("canvas")
-        )
-        row(name, f"{ours:.0f} ms", f"{empty:.0f} ms", f"{ours / empty:.1f}")
-        close(page)
+def main(names: list[str]) -> None:
+    heading("Network", "Slider to paint", "Empty round trip", "Ratio")
+    with tempfile.TemporaryDirectory() as home, jupyterlab(Path(home)) as lab:
+        for name in names or ("resnet-200", "resnet-1000", "lstm-1000"):
+            page = lab.run(ECHO, f"import memviz as mv\nmv.explore({name!r})", height=1400)
+            explorer = page.locator(".memviz")
+            # The frontier's search would compete for the cores.
+            expect(slider(explorer, "budget")).to_contain_text("no limit", timeout=900_000)
+            sides = [
+                (slider(explorer, "stage3").locator(".noUi-handle"), explorer.locator("canvas")),
+                (page.locator(".echo .noUi-handle"), page.locator(".echo .widget-html")),
+            ]
+            keys = ["ArrowRight"] * (ROUNDS // 2) + ["ArrowLeft"] * (ROUNDS // 2)
+            rounds = [[milliseconds(*side, key) for side in sides] for key in keys]
+            ours, empty = map(statistics.median, zip(*rounds, strict=True))
+            row(Path(name).name, f"{ours:.0f} ms", f"{empty:.0f} ms", f"{ours / empty:.1f}")
+            close(page)
+
+
+main(sys.argv[1:])

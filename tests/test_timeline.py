@@ -90,12 +90,30 @@ def test_a_timeline_from_anywhere_is_shown_as_what_it_is(recorded):
 
     drawing = frame_of(Scene(recorded)).drawing
     assert [band["label"] for band in drawing["phases"]] == ["forward", "backward", "optimizer"]
-    assert np.frombuffer(drawing["floors"]["data"]).tolist() == [0, 1024, 2048]
+    assert columns_of(drawing)["floors"].tolist() == [0, 1024, 2048]
+
+
+def columns_of(drawing):
+    fields = [(name, kind, (length,)) for name, kind, length in drawing["columns"]["layout"]]
+    return np.frombuffer(drawing["columns"]["data"], fields)[0]
+
+
+def test_a_large_timeline_moves_as_a_preview_with_its_peak_and_has_details_on_request():
+    explorer = mv.explore("resnet-1000")
+    explorer.sliders["stage3"].value = 9
+    preview = columns_of(explorer.canvas.frame)
+    assert np.bincount(preview["starts"], preview["bytes"]).tolist() == preview["curve"].tolist()
+    assert preview["curve"].max() == explorer.profile.live_bytes
+    explorer.canvas._handle_custom_msg({"kind": "details"}, [])
+    exact = columns_of(explorer.canvas.frame)["bytes"]
+    assert sorted(exact) == sorted(explorer.profile.tensors()["bytes"])
 
 
 def test_a_new_plan_sends_the_canvas_no_names(resnet50):
     explorer, sent = mv.explore(resnet50), []
-    explorer.canvas.observe(lambda change: sent.append(change["name"]), ["names", "frame"])
+    explorer.canvas.observe(
+        lambda change: sent.append(change["name"]), ["names", "steady", "frame"]
+    )
     explorer.sliders["stage2"].value = 2
     assert sent == ["frame"]
     assert explorer.canvas.frame["peak"] == explorer.profile.peak_bytes

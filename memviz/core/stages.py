@@ -1,6 +1,7 @@
 """Stages: the runs of blocks that each get a slider."""
 
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,10 @@ class Stage:
     @property
     def blocks(self) -> int:
         return len(self.cuts) + 1
+
+    @property
+    def span(self) -> slice:
+        return slice(self.operators.start, self.operators.stop)
 
 
 @remembered
@@ -163,12 +168,14 @@ def even_cuts(graph: Graph, operators: range, cuts: Sequence[int], segments: int
     if segments > len(cuts):
         return list(cuts)
     sizes = flow(graph).output_bytes[operators.start : operators.stop]
-    before = np.cumsum(sizes)[np.array(cuts) - operators.start]
-    chosen, earliest = [], 0
+    before = np.cumsum(sizes)[np.array(cuts) - operators.start].tolist()
+    chosen, earliest, total = [], 0, int(sizes.sum())
     for index in range(1, segments):
         latest = len(cuts) - (segments - index)
-        distances = abs(before[earliest : latest + 1] - sizes.sum() / segments * index)
-        earliest += int(distances.argmin()) + 1
+        wanted = total / segments * index
+        above = bisect_left(before, wanted, earliest, latest)
+        below = bisect_left(before, before[max(above - 1, earliest)], earliest, above)
+        earliest = min(below, above, key=lambda at: abs(before[at] - wanted)) + 1
         chosen.append(cuts[earliest - 1])
     return chosen
 

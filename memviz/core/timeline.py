@@ -169,10 +169,25 @@ class Holder(NamedTuple):
     nbytes: int
 
 
+class _Same(NamedTuple):
+    """A key that stands for this very list, which may be too long to hash at every move."""
+
+    values: Sequence[str]
+
+    def __hash__(self) -> int:
+        return id(self.values)
+
+
+def _totals(groups: Integers, nbytes: Integers, count: int) -> Integers:
+    """`bincount` sums in floating point, which is exact for each half of a size."""
+    high, low = (np.bincount(groups, half, count) for half in (nbytes >> 28, nbytes & 0xFFF_FFFF))
+    return np.asarray((high.astype(np.int64) << 28) + low.astype(np.int64))
+
+
 @lru_cache(maxsize=4)  # the plans of one graph share their names
-def _patterns(names: tuple[str, ...]) -> Coded[str]:
+def _patterns(names: _Same) -> Coded[str]:
     """Each name with a star for the number of its block."""
-    return Coded.of(_BLOCK_NUMBER.sub("*", name) for name in names)
+    return Coded.of(_BLOCK_NUMBER.sub("*", name) for name in names.values)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -208,13 +223,11 @@ class Timeline:
 
     def curve_of(self, rows: Integers) -> Integers:
         """The bytes that these buffers take at each step."""
-        nbytes = self.buffers.nbytes[rows]
-
-        def total_by_step(steps: Integers) -> Integers:
-            so_far = np.cumsum(np.bincount(steps, minlength=len(self.steps) + 1))[:-1]
-            return np.append(0, np.cumsum(nbytes[np.argsort(steps, kind="stable")])).take(so_far)
-
-        return total_by_step(self.buffers.starts[rows]) - total_by_step(self.buffers.ends[rows])
+        nbytes, count = self.buffers.nbytes[rows], len(self.steps) + 1
+        born, dead = (
+            _totals(e[rows], nbytes, count) for e in (self.buffers.starts, self.buffers.ends)
+        )
+        return np.asarray(np.cumsum(born - dead)[:-1])
 
     @property
     def peak_step(self) -> int:
@@ -243,13 +256,12 @@ class Timeline:
     def holder_groups(self, most: int | None = None) -> list[Holder]:
         """The largest first."""
         rows, names = self.peak_rows, self.buffers.names
-        patterns = _patterns(tuple(names.values))
+        patterns = _patterns(_Same(names.values))
         keys = patterns.codes[names.codes[rows]] * len(Use) + self.buffers.roles[rows]
         _, firsts, groups, counts = np.unique(
             keys, return_index=True, return_inverse=True, return_counts=True
         )
-        totals = np.zeros_like(counts)
-        np.add.at(totals, groups, self.buffers.nbytes[rows])
+        totals = _totals(groups, self.buffers.nbytes[rows], len(counts))
         return [
             Holder(
                 patterns[names.codes[row]] if counts[group] > 1 else names[row],

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -40,11 +41,11 @@ def stage_plan(
         if len(segments) != len(names):
             raise UsageError(f"Give a number of segments for each of {', '.join(names)}.")
         segments = dict(zip(names, segments, strict=True))
-    recomputed = graph.mask(base or Plan())
+    recomputed = graph.mask(base) if base else np.zeros(len(graph.topology.forward), np.bool_)
     for name, count in segments.items():
         stage = stage_named(graph, name)
         count = parse_count(count, f"The segments of {name}", least=KEEP_EVERYTHING)
-        recomputed[stage.operators] = stage_mask(graph, stage, count)
+        recomputed[stage.span] = stage_mask(graph, stage, count)
     recomputed |= parts_mask(graph, [parts] if isinstance(parts, str) else parts)
     return graph.plan_for(recomputed, "stages" if base is None else "custom")
 
@@ -92,15 +93,20 @@ def stage_mask(graph: Graph, stage: Stage, segments: int) -> Mask:
         return np.zeros(len(stage.operators), dtype=np.bool_)
     cuts = [*even_cuts(graph, stage.operators, stage.cuts, segments), stage.operators[-1]]
     recomputed = np.zeros(graph.topology.forward_count, dtype=np.bool_)
-    recomputed[stage.operators] = ~flow(graph).writers(cuts)[stage.operators]
-    return graph.safe_part(recomputed)[stage.operators]
+    recomputed[stage.span] = ~flow(graph).writers(cuts)[stage.span]
+    return graph.safe_part(recomputed)[stage.span]
 
 
 def stops(stage: Stage) -> list[int]:
     """A slider's stops: keep everything, then from a segment a block down to one segment."""
-    by_length = {math.ceil(stage.blocks / length) for length in range(1, stage.blocks + 1)}
-    few = range(1, min(stage.blocks, _MOST_FINE_STOPS) + 1)
-    return [KEEP_EVERYTHING, *sorted(by_length.union(few), reverse=True)]
+    return [KEEP_EVERYTHING, *_segment_counts(stage.blocks)]
+
+
+@lru_cache
+def _segment_counts(blocks: int) -> tuple[int, ...]:
+    by_length = {math.ceil(blocks / length) for length in range(1, blocks + 1)}
+    few = range(1, min(blocks, _MOST_FINE_STOPS) + 1)
+    return tuple(sorted(by_length.union(few), reverse=True))
 
 
 def sliders_of(graph: Graph, plan: Plan) -> tuple[dict[str, int | None], tuple[str, ...]]:
@@ -113,11 +119,10 @@ def sliders_of(graph: Graph, plan: Plan) -> tuple[dict[str, int | None], tuple[s
     )
 
     def stop_of(stage: Stage, also: Mask) -> int | None:
-        span = slice(stage.operators.start, stage.operators.stop)
         matching = (
             n
             for n in stops(stage)
-            if ((stage_mask(graph, stage, n) | also[span]) == mask[span]).all()
+            if ((stage_mask(graph, stage, n) | also[stage.span]) == mask[stage.span]).all()
         )
         return next(matching, None)
 

@@ -57,8 +57,8 @@ def buffer_floors(timeline: Timeline) -> Integers:
 
 def roles_in(timeline: Timeline) -> list[Use]:
     """From the bottom up."""
-    present = np.unique(timeline.buffers.roles)
-    return [use for use in USE_COLOURS if use in present]
+    counts = np.bincount(timeline.buffers.roles, minlength=len(Use))
+    return [use for use in USE_COLOURS if counts[use]]
 
 
 def role_curves(timeline: Timeline) -> Integers:

@@ -8,15 +8,13 @@ const [KEPT, RECOMPUTED, SHORT_LIVED] = [0, 1, 3];
 const GESTURES = "Ctrl+scroll zooms (with Shift, memory), drag pans, Esc resets.";
 const KEYS = "Arrows pan and choose a tensor, Enter keeps or drops it, + and - zoom, 0 shows all.";
 
-function unpack(value) {
-  if (!value?.dtype) return value;
-  const { buffer, byteOffset, byteLength } = value.data;
-  const Column = { u1: Uint8Array, i4: Int32Array, f8: Float64Array }[value.dtype];
-  return new Column(buffer.slice(byteOffset, byteOffset + byteLength));
-}
-
-function unpackAll(record) {
-  return Object.fromEntries(Object.entries(record).map(([key, value]) => [key, unpack(value)]));
+function unpack({ layout, data: { buffer, byteOffset } }) {
+  const columns = {};
+  for (const [name, kind, length] of layout) {
+    const Column = { i1: Int8Array, i2: Int16Array, i4: Int32Array, f8: Float64Array }[kind];
+    columns[name] = new Column(buffer.slice(byteOffset, (byteOffset += length * Column.BYTES_PER_ELEMENT)));
+  }
+  return columns;
 }
 
 function add(parent, tag, className, properties = {}) {
@@ -24,7 +22,9 @@ function add(parent, tag, className, properties = {}) {
 }
 
 /** Replaces only the nodes that differ, since laying out the rest again would slow the sliders. */
-function setMarkup(element, markup) {
+function setMarkup(element, markup = "") {
+  if (element.markup === markup) return;
+  element.markup = markup;
   const patch = (old, fresh) => {
     const children = [...fresh.childNodes];
     if (old.childNodes.length !== children.length) return old.replaceChildren(...children);
@@ -51,6 +51,7 @@ class TimelineView {
     this.build();
     this.listen();
     this.receive();
+    this.draw();
   }
 
   /** The view, the window and whether it is fitted. Python keeps them, for what it saves. */
@@ -68,7 +69,10 @@ class TimelineView {
     this.above = add(this.element, "div", "memviz-above");
     const columns = add(this.element, "div", "memviz-columns");
     const main = add(columns, "div", "memviz-main");
-    this.beside = add(columns, "div", "memviz-side");
+    const side = add(columns, "div", "memviz-side");
+    const plans = add(side, "div", "memviz-plans");
+    [this.chart, this.marks] = [add(plans, "div", ""), add(plans, "div", "memviz-marks")];
+    this.beside = add(side, "div", "");
     const bar = add(main, "div", "memviz-bar");
     const button = (textContent, title, changes) =>
       add(bar, "button", "memviz-tool", { textContent, title, onclick: () => (this.look = changes()) });
@@ -97,6 +101,7 @@ class TimelineView {
       canvas.focus({ preventScroll: true });
       canvas.setPointerCapture(event.pointerId);
     };
+    canvas.onpointerenter = canvas.onfocus = this.search.onfocus = () => this.askForDetails();
     canvas.onpointermove = (event) => (this.grip ? this.drag(event) : this.hover(event));
     canvas.onpointerup = (event) => {
       if (event.button === 0 && this.grip && !this.grip.moved) this.toggle(this.entryAt(event));
@@ -113,39 +118,49 @@ class TimelineView {
       if (event.key === "Enter") this.nextMatch();
       if (event.key === "Escape") this.look = WHOLE;
     });
-    this.beside.addEventListener("click", ({ target }) => {
+    this.chart.addEventListener("click", ({ target }) => {
       const row = target.closest("[data-point]")?.dataset.point;
       if (row) this.model.send({ kind: "point", row: Number(row) });
     });
   }
 
   receive() {
-    [this.names, this.frame] = [this.model.get("names"), unpackAll(this.model.get("frame"))];
-    setMarkup(this.above, this.frame.above);
-    setMarkup(this.beside, this.frame.beside);
+    const frame = { ...this.model.get("steady"), ...this.model.get("frame") };
+    [this.names, this.frame] = [this.model.get("names"), { ...frame, ...unpack(frame.columns) }];
+    for (const part of ["above", "chart", "marks", "beside"]) setMarkup(this[part], frame[part]);
+    this.hasAsked = false;
+    if (this.search.value || this.canvas.matches(":hover, :focus")) this.askForDetails();
     this.buttons.fitted.hidden = !this.frame.plain;
     const click = this.frame.editable ? ", click to keep or drop" : "";
     this.hint.textContent = `Hover for details${click}. ${GESTURES}`;
     this.select(-1);
     this.match();
-    this.draw();
+    // At once, since a slider sends its next value only when the last is answered.
+    if (this.width) this.paintNow();
+  }
+
+  askForDetails() {
+    if (this.frame.preview && !this.hasAsked) this.model.send({ kind: "details" });
+    this.hasAsked = true;
   }
 
   draw() {
     this.pending ??= requestAnimationFrame(() => {
       this.pending = null;
-      if (this.canvas.clientWidth) this.paintNow();
+      // Read only here, since reading them after a change makes the browser lay out the page.
+      [this.width, this.theme] = [this.canvas.clientWidth, readTheme(this.element)];
+      if (this.width) this.paintNow();
     });
   }
 
   paintNow() {
-    const { frame, look } = this;
-    const [view, theme] = [look.view, readTheme(this.element)];
+    const { frame, look, theme } = this;
+    const view = frame.preview ? "stack" : look.view;
     const ceiling = frame.ceilings[view][Number(look.fitted)];
     const colours = frame.roleKeys.map((key, at) => (at === KEPT && theme.kept) || key.colour);
     this.painted = paint(this.canvas, {
       ...{ frame, view, theme, colours, selected: this.selected, matches: this.matches },
-      ...{ width: this.canvas.clientWidth, height: HEIGHT, ratio: Math.min(devicePixelRatio, 2) },
+      ...{ width: this.width, height: HEIGHT, ratio: Math.min(devicePixelRatio, 2) },
       ...{ bottom: look.bottom * ceiling, top: look.top * ceiling },
       window: { from: look.left * frame.steps, to: look.right * frame.steps },
     });
@@ -161,6 +176,8 @@ class TimelineView {
     const keys = this.frame.legend.map((role) => [this.frame.roleKeys[role].label, colours[role]]);
     if (view === "pool" || this.frame.plain) keys.push([view === "pool" ? "idle" : "no plan", theme.ghost]);
     if (this.frame.pinned && view !== "pool") keys.push([this.frame.pinnedLabel, theme.pinned]);
+    if (this.legendKeys === String(keys)) return;
+    this.legendKeys = String(keys);
     this.legend.replaceChildren();
     for (const [textContent, colour] of keys) {
       add(this.legend, "span", "", { textContent }).style.setProperty("--swatch", colour);
@@ -168,11 +185,11 @@ class TimelineView {
   }
 
   entryAt({ offsetX, offsetY }) {
-    if (!this.painted) return -1;
+    if (!this.painted || this.frame.preview) return -1;
     const { owners, columns, rows, area } = this.painted;
     const x = Math.floor(((offsetX - area.left) / area.width) * columns);
     const y = Math.floor(((offsetY - area.top) / area.height) * rows);
-    return x < 0 || x >= columns ? -1 : (owners[y * columns + x] ?? -1);
+    return x < 0 || x >= columns || y < 0 || y >= rows ? -1 : owners[x * rows + y];
   }
 
   hover(event) {
@@ -218,7 +235,7 @@ class TimelineView {
   }
 
   match() {
-    const query = this.search.value.trim().toLowerCase();
+    const query = this.frame.preview ? "" : this.search.value.trim().toLowerCase();
     const hits = query && this.names.buffers.map((name) => name.toLowerCase().includes(query));
     this.matches = query ? Uint8Array.from(this.frame.names, (name) => hits[name]) : null;
     this.found.textContent = query ? `${this.matches.reduce((a, b) => a + b, 0)} found` : "";
@@ -278,8 +295,9 @@ class TimelineView {
 
   /** The next tensor up or down the middle column. */
   climb(direction) {
+    if (this.frame.preview) return;
     const { owners, columns, rows } = this.painted;
-    const column = Array.from({ length: rows }, (_, y) => owners[(rows - 1 - y) * columns + (columns >> 1)]);
+    const column = Array.from({ length: rows }, (_, y) => owners[(columns >> 1) * rows + rows - 1 - y]);
     const visible = [...new Set(column)].filter((entry) => entry >= 0);
     const next = Math.min(Math.max(visible.indexOf(this.selected) + direction, 0), visible.length - 1);
     this.select(visible[next] ?? -1);
@@ -316,6 +334,7 @@ function render({ model, el }) {
   const timeline = new TimelineView(model, el);
   const [receive, draw] = [() => timeline.receive(), () => timeline.draw()];
   model.on("change:frame", receive);
+  model.on("change:steady", receive);
   model.on("change:look", draw);
   const watchers = [new ResizeObserver(draw), new MutationObserver(draw)];
   watchers[0].observe(el);
@@ -327,6 +346,7 @@ function render({ model, el }) {
     watchers.forEach((watcher) => watcher.disconnect());
     document.removeEventListener("focusin", claim);
     model.off("change:frame", receive);
+    model.off("change:steady", receive);
     model.off("change:look", draw);
   };
 }

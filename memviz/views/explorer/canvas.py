@@ -1,6 +1,7 @@
 """The explorer's picture and its figures. Python sends frames; `canvas.js` does the rest."""
 
 from pathlib import Path
+from typing import Any
 
 import anywidget
 import traitlets
@@ -15,6 +16,13 @@ def asset(*names: str) -> str:
 
 
 SCRIPT = asset("paint.js", "canvas.js")
+_STEADY = ("chart", "roleKeys", "typeTexts", "reasonTexts")
+
+
+def _traits(frame: Frame, look: Look) -> dict[str, Any]:
+    drawing = dict(frame.drawing)
+    steady = {key: drawing.pop(key) for key in _STEADY if key in drawing}
+    return {"names": frame.names, "steady": steady, "frame": drawing, "look": look._asdict()}
 
 
 class Canvas(anywidget.AnyWidget):  # type: ignore[misc]
@@ -22,16 +30,19 @@ class Canvas(anywidget.AnyWidget):  # type: ignore[misc]
     _css = asset("explorer.css")
 
     names = traitlets.Dict().tag(sync=True)
+    steady = traitlets.Dict().tag(sync=True)
+    """The parts of the drawing that a slider seldom changes."""
     frame = traitlets.Dict().tag(sync=True)
     look = traitlets.Dict().tag(sync=True)
 
     def __init__(self, frame: Frame, look: Look) -> None:
         # In the message that opens the widget, since its view may be drawn before any other comes.
-        super().__init__(names=frame.names, frame=frame.drawing, look=look._asdict())
+        super().__init__(**_traits(frame, look))
 
     def show(self, frame: Frame, look: Look) -> None:
         with self.hold_sync():  # one message, with only what has changed
-            (self.names, self.frame), self.look = frame, look._asdict()
+            for name, value in _traits(frame, look).items():
+                setattr(self, name, value)
 
     @property
     def view(self) -> str:

@@ -14,7 +14,7 @@ function bytesOf(base64) {
 async function unzip(base64) {
   const stream = new Blob([bytesOf(base64)]).stream().pipeThrough(new DecompressionStream("gzip"));
   const { names, drawing, kept } = await new Response(stream).json();
-  for (const column of Object.values(drawing)) if (column?.dtype) column.data = bytesOf(column.data);
+  drawing.columns.data = bytesOf(drawing.columns.data);
   return { names, frame: drawing, kept };
 }
 

@@ -31,7 +31,7 @@ function packed(colour, lighten = 0) {
 
 /** The fullest step within each column of pixels, so that zooming out never hides a peak. */
 function columnSteps(scene, columns, curve) {
-  const { from, to } = scene.window;
+  const [from, to] = [scene.window.from, scene.window.to].map((at) => (at * curve.length) / scene.frame.steps);
   const steps = new Int32Array(columns);
   for (let column = 0; column < columns; column++) {
     const first = Math.floor(from + ((to - from) * column) / columns);
@@ -53,44 +53,47 @@ function firstAtLeast(sorted, value) {
   return low;
 }
 
-/** Which tensor each pixel shows, or -1. Hovering reads the same array. */
+/** For a tensor, the colours of its body and of its upper edge. */
+function palette(scene, rows) {
+  const { roles, bytes, preview } = scene.frame;
+  const shades = [0, 0.16, 0.4, 0.6].map((by) => scene.colours.map((each) => packed(each, by)));
+  const [edge, lit] = shades.slice(2);
+  const outlined = preview ? Infinity : (3 * scene.ratio * (scene.top - scene.bottom)) / rows;
+  return (entry) => {
+    const body = entry === scene.selected ? lit : shades[preview ? 0 : entry & 1];
+    const faded = scene.matches && !scene.matches[entry];
+    return [body, bytes[entry] > outlined && body !== lit ? edge : body].map((shade) =>
+      faded ? (shade[roles[entry]] & 0x00ffffff) | 0x30000000 : shade[roles[entry]] | 0,
+    );
+  };
+}
+
+/** The image, with a column in each of its rows, and which tensor each pixel shows, or -1. */
 function rasterize(scene, columns, rows) {
   const { starts, ends, bytes, floors, curve } = scene.frame;
-  const steps = columnSteps(scene, columns, curve);
-  const owners = new Int32Array(columns * rows).fill(-1);
-  const stacked = new Float64Array(columns);
+  const [steps, coloursOf] = [columnSteps(scene, columns, curve), palette(scene, rows)];
+  const [image, owners] = [new ImageData(rows, columns), new Int32Array(columns * rows).fill(-1)];
+  const [pixels, stacked] = [new Int32Array(image.data.buffer), new Float64Array(columns)];
   const [scale, bottom] = [rows / (scene.top - scene.bottom), scene.bottom];
+  const row = (height) => (height <= 0 ? 0 : height >= rows ? rows : (height + 0.5) | 0);
   const inPool = scene.view === "pool";
+  const invisible = 0.5 / scale / starts.length; // all of those together are under half a pixel
   for (let entry = 0; entry < starts.length; entry++) {
-    const [size, end] = [bytes[entry], ends[entry]];
-    for (let x = firstAtLeast(steps, starts[entry]); x < columns && steps[x] < end; x++) {
+    const size = bytes[entry];
+    if (size < invisible) continue;
+    const [body, edge] = coloursOf(entry);
+    const end = firstAtLeast(steps, ends[entry]);
+    for (let x = firstAtLeast(steps, starts[entry]); x < end; x++) {
       const floor = (inPool ? floors[entry] : stacked[x]) - bottom;
       stacked[x] += size;
-      const upper = Math.min(Math.round((floor + size) * scale), rows);
-      for (let y = Math.max(Math.round(floor * scale), 0); y < upper; y++) {
-        owners[(rows - 1 - y) * columns + x] = entry;
+      const first = (x + 1) * rows - row((floor + size) * scale);
+      for (let at = (x + 1) * rows - row(floor * scale) - 1; at >= first; at--) {
+        owners[at] = entry;
+        pixels[at] = at === first ? edge : body;
       }
     }
   }
-  return { owners, columns, rows };
-}
-
-function colourize(scene, { owners, columns, rows }) {
-  const image = new ImageData(columns, rows);
-  const pixels = new Uint32Array(image.data.buffer);
-  const { roles, bytes } = scene.frame;
-  const shades = [0, 0.16, 0.4, 0.6].map((by) => scene.colours.map((each) => packed(each, by)));
-  const [edge, lit] = shades.slice(2);
-  const outlined = (3 * scene.ratio * (scene.top - scene.bottom)) / rows;
-  for (let at = 0; at < owners.length; at++) {
-    const entry = owners[at];
-    if (entry < 0) continue;
-    const isEdge = bytes[entry] > outlined && owners[at - columns] !== entry;
-    const colour = (entry === scene.selected ? lit : isEdge ? edge : shades[entry & 1])[roles[entry]];
-    const faded = scene.matches && !scene.matches[entry];
-    pixels[at] = faded ? (colour & 0x00ffffff) | 0x30000000 : colour;
-  }
-  return image;
+  return { image, owners, columns, rows };
 }
 
 function paint(canvas, scene) {
@@ -193,9 +196,12 @@ function paint(canvas, scene) {
     pen.fill();
   }
   const raster = rasterize(scene, Math.ceil(area.width * ratio), Math.ceil(area.height * ratio));
-  const layer = new OffscreenCanvas(raster.columns, raster.rows);
-  layer.getContext("2d").putImageData(colourize(scene, raster), 0, 0);
-  pen.drawImage(layer, area.left, area.top, raster.columns / ratio, raster.rows / ratio);
+  const layer = new OffscreenCanvas(raster.rows, raster.columns);
+  layer.getContext("2d").putImageData(raster.image, 0, 0);
+  pen.save();
+  pen.transform(0, 1, 1, 0, area.left, area.top);
+  pen.drawImage(layer, 0, 0, raster.rows / ratio, raster.columns / ratio);
+  pen.restore();
   if (scene.view === "pool") {
     eachBlock((x0, y0, x1, y1) => y0 - y1 > 3 && line(x0, y0, x1, y0, theme.paper));
   }

@@ -1,8 +1,10 @@
 """The explorer's text and its small chart, as HTML."""
 
 import math
+from functools import lru_cache
 from html import escape
 from itertools import pairwise
+from typing import NamedTuple
 
 from memviz.core.timeline import Timeline
 from memviz.support.errors import MemvizError
@@ -13,6 +15,8 @@ from memviz.views.palette import USE_COLOURS
 from memviz.views.scene import differences
 
 _LISTED = 8
+_BOX, _LEFT, _RIGHT, _TOP, _BOTTOM = 'viewBox="0 0 240 124"', 60, 228, 8, 96
+_CHART_TITLE = '<div class="memviz-title">The best plans found</div>'
 
 Figure = tuple[str, str, str]
 """A CSS class, a value and its caption."""
@@ -31,15 +35,18 @@ def error_text(error: Exception) -> str:
     return text(words, "memviz-bad")
 
 
-def frame_with_text(shown: Exploration | Inspection, *, editable: bool = True) -> Frame:
+def frame_with_text(
+    shown: Exploration | Inspection, *, editable: bool = True, preview: bool = False
+) -> Frame:
     if isinstance(shown, Inspection):
         timeline, editable = shown.scene.timeline, False
-        above, beside = _timeline_summary(timeline), _alive(timeline, 2 * _LISTED)
+        texts = {"above": _timeline_summary(timeline), "beside": _alive(timeline, 2 * _LISTED)}
     else:
         remarks = "".join(text(each, "memviz-hint") for each in shown.remarks())
-        above, beside = _summary(shown) + remarks, _side(shown)
-    names, drawing = frame_of(shown.scene, editable=editable)
-    return Frame(names, drawing | {"above": above, "beside": beside})
+        texts = {"above": _summary(shown) + remarks, "beside": _alive(shown.scene.timeline)}
+        texts |= _frontier(shown)
+    names, drawing = frame_of(shown.scene, editable=editable, preview=preview)
+    return Frame(names, drawing | texts)
 
 
 def _summary(exploration: Exploration) -> str:
@@ -87,57 +94,64 @@ def _headline(title: str, figures: list[Figure]) -> str:
     return f'{text(title, "memviz-title")}<div class="memviz-figures">{"".join(cells)}</div>'
 
 
-def _side(exploration: Exploration) -> str:
-    chart = (
-        _frontier(exploration) if exploration.has_frontier else text("Searching…", "memviz-hint")
-    )
-    return text("The best plans found", "memviz-title") + chart + _alive(exploration.scene.timeline)
+class _Scale(NamedTuple):
+    """Across goes the square root of recomputation, since the first percents save the most."""
+
+    widest: float
+    highest: float
+
+    def place(self, recompute: float, peak: float) -> tuple[float, float]:
+        x = _LEFT + math.sqrt(recompute / self.widest) * (_RIGHT - _LEFT)
+        return round(x, 1), round(_BOTTOM - peak / self.highest * (_BOTTOM - _TOP), 1)
 
 
-def _frontier(exploration: Exploration) -> str:
-    """Across it goes the square root of recomputation, since the first percents save the most."""
+def _frontier(exploration: Exploration) -> dict[str, str]:
+    """The chart, which a slider seldom changes, and the marks that move on it."""
+    if not exploration.has_frontier:
+        return {"chart": _CHART_TITLE + text("Searching…", "memviz-hint")}
     curve, dots = exploration.frontier_here(), {"ink": exploration.profile}
     if exploration.pinned and not differences(exploration.pinned.graph, exploration.profile.graph):
         dots = {"pinned": exploration.pinned} | dots
     points = [*curve, *((each.recompute, each.peak_bytes) for each in dots.values())]
     widest, highest = (max(*each, 1e-3) for each in zip(*points, strict=True))
-    left, right, top, bottom = 60, 228, 8, 96
+    scale = _Scale(max(widest, 1.0), highest)
+    marks = (
+        '<circle cx="{}" cy="{}" r="4" fill="var(--mv-{})" stroke="var(--mv-paper)"/>'.format(
+            *scale.place(each.recompute, each.peak_bytes), colour
+        )
+        for colour, each in dots.items()
+    )
+    return {"chart": _chart(tuple(curve), scale), "marks": f"<svg {_BOX}>{''.join(marks)}</svg>"}
 
-    def place(recompute: float, peak: float) -> tuple[float, float]:
-        x = left + math.sqrt(recompute / widest) * (right - left)
-        return round(x, 1), round(bottom - peak / highest * (bottom - top), 1)
 
+@lru_cache(maxsize=4)
+def _chart(curve: tuple[tuple[float, int], ...], scale: _Scale) -> str:
     def label(x: float, y: float, words: str, anchor: str = "middle") -> str:
         return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{words}</text>'
 
-    places = [place(*point) for point in curve]
-    edges = [left - 6, *((a + b) / 2 for (a, _), (b, _) in pairwise(places)), right + 6]
+    places = [scale.place(*point) for point in curve]
+    edges = [_LEFT - 6, *((a + b) / 2 for (a, _), (b, _) in pairwise(places)), _RIGHT + 6]
     choices = (
         f'<g data-point="{row}"><title>{format_size(peak)}, {format_share(cost)} again</title>'
-        f'<rect x="{start:.1f}" width="{end - start:.2f}" height="{bottom}"/>'
+        f'<rect x="{start:.1f}" width="{end - start:.2f}" height="{_BOTTOM}"/>'
         f'<circle cx="{x}" cy="{y}" r="3"/></g>'
         for row, ((cost, peak), (x, y), (start, end)) in enumerate(
             zip(curve, places, pairwise(edges), strict=True)
         )
     )
-    marks = (
-        '<circle cx="{}" cy="{}" r="4" fill="var(--mv-{})" stroke="var(--mv-paper)"/>'.format(
-            *place(each.recompute, each.peak_bytes), colour
-        )
-        for colour, each in dots.items()
-    )
+    ticks = (0, scale.widest / 4, scale.widest)
     labels = [
-        *(label(place(c, 0)[0], bottom + 12, format_share(c)) for c in (0, widest / 4, widest)),
-        label((left + right) / 2, bottom + 24, "recomputed"),
-        label(left - 6, top + 4, format_size(highest), "end"),
-        label(left - 6, bottom, "0", "end"),
+        *(label(scale.place(each, 0)[0], _BOTTOM + 12, format_share(each)) for each in ticks),
+        label((_LEFT + _RIGHT) / 2, _BOTTOM + 24, "recomputed"),
+        label(_LEFT - 6, _TOP + 4, format_size(scale.highest), "end"),
+        label(_LEFT - 6, _BOTTOM, "0", "end"),
     ]
     return (
-        '<svg viewBox="0 0 240 124" role="img" aria-label="Peak against recomputation">'
-        f'<path d="M{left} {top}V{bottom}H{right}" fill="none" stroke="var(--mv-rule)"/>'
+        f'{_CHART_TITLE}<svg {_BOX} role="img" aria-label="Peak against recomputation">'
+        f'<path d="M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}" fill="none" stroke="var(--mv-rule)"/>'
         f'<path d="M{places[0][0]} {places[0][1]}{"".join(f"H{x}V{y}" for x, y in places)}" '
         'fill="none" stroke="var(--mv-accent)" stroke-width="1.5"/>'
-        f"{''.join([*marks, *choices, *labels])}</svg>"
+        f"{''.join([*choices, *labels])}</svg>"
     )
 
 

@@ -200,8 +200,10 @@ class _Shell(widgets.VBox, Generic[Shown]):  # type: ignore[misc]
                 self._shown.set_look(look)
                 self._show_code()
 
-    def _show(self) -> None:
-        self.canvas.show(panels.frame_with_text(self._shown), self._shown.look)
+    def _show(self, *, preview: bool = False) -> None:
+        look = self._shown.look
+        frame = panels.frame_with_text(self._shown, preview=preview and look.right - look.left == 1)
+        self.canvas.show(frame, look)
         self._show_code()
 
     def _show_code(self) -> None:
@@ -279,8 +281,9 @@ class Explorer(_Shell[Exploration]):
         rows = [self.canvas, self.controls.widget, box(buttons, "memviz-wrap")]
         return [*rows, self._message, self._code, *([measuring.widget] if measuring else [])]
 
-    def _show(self) -> None:
-        super()._show()
+    def _show(self, *, preview: bool = True) -> None:
+        """The canvas asks for the details of a preview once someone points at it."""
+        super()._show(preview=preview)
         self._show_controls()
 
     def _show_controls(self) -> None:
@@ -295,6 +298,9 @@ class Explorer(_Shell[Exploration]):
             self._change(lambda: self.exploration.toggle(message["layer"], keep=message["keep"]))
         elif message["kind"] == "point":
             self._change(lambda: self.exploration.set_point(message["row"]))
+        elif message["kind"] == "details":
+            with self._lock:
+                self._show(preview=False)
         elif not self._searching:  # the frontier is only worth its time once someone is looking
             self._searching = True
             threading.Thread(target=self._search, daemon=True).start()
