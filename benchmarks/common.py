@@ -16,6 +16,12 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
     return work(), time.perf_counter() - start
 
 
+def interleaved(works: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """The median seconds of each. They take turns, after one round to warm up."""
+    times = [[timed(work)[1] for work in works] for _ in range(rounds + 1)]
+    return [statistics.median(each) for each in zip(*times[1:], strict=True)]
+
+
 def median_seconds(work: Callable[[T], object], cases: Iterable[T]) -> float:
     return statistics.median(timed(lambda case=case: work(case))[1] for case in cases)
 

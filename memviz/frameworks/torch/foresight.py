@@ -26,7 +26,7 @@ GENERATOR_STATE_BYTES = torch.get_rng_state().nbytes
 
 class Foresight:
     def __init__(self, root: Any, ledger: Ledger, value_of: Callable[[Any], int]) -> None:
-        self._ledger, self._value_of, self._trusted = ledger, value_of, Trusted(root)
+        self._ledger, self._value_of, self._trusted = ledger, value_of, Trusted(root.modules())
         self._saved: set[int] = set()
         self._blank: set[int] = set()
         self._distrusted: dict[int, str] = {}

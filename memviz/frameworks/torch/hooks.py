@@ -3,21 +3,33 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _autograd = torch._C._autograd
 _disable_hooks = torch.autograd.graph.disable_saved_tensors_hooks
 
 
 class QuickMode(TorchDispatchMode):  # type: ignore[misc]
-    """For where nothing is being compiled, so that no call need be hidden from the compiler."""
+    """Its calls are not hidden from the compiler: it runs none, or is `never_compiled`."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def never_compiled(function: Function) -> Function:
+    """As `torch.compiler.disable`, which would cost two more calls for every operator."""
+    from torch._dynamo import eval_frame
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    with_all_it_calls = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    eval_frame.set_code_exec_strategy(function.__code__, with_all_it_calls)
+    return function
 
 
 class Hooks(NamedTuple):

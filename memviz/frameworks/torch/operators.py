@@ -155,6 +155,10 @@ def updated_statistics(traits: Traits, args: Any) -> tuple[int, ...]:
 
 def read_by(call: OperatorCall, tensors: list[Any]) -> list[Any]:
     """Of its tensors, each whose contents a second run would need, once."""
+    if len(tensors) == 1 and not call.traits.reads_shape_only:
+        return tensors
+    if not (call.traits.is_batch_norm or call.traits.reads_shape_only):
+        return list({id(each): each for each in tensors}.values())
     unread = {id(call.args[at]) for at in updated_statistics(call.traits, call.args)}
     read = {id(each): each for each in tensors[call.traits.reads_shape_only :]}
     return [tensor for identity, tensor in read.items() if identity not in unread]

@@ -107,7 +107,7 @@ class Passes:
             )
 
     def _replay(self, module: Any, scope: Scope, is_compiled: bool) -> Replay:
-        if is_compiled or any(map(_is_compiled, module.modules())):
+        if is_compiled or any(map(_is_compiled, scope.modules)):
             self._say(
                 f"Under its plan {self._name} runs eagerly, so torch.compile does nothing for it."
             )

@@ -7,13 +7,18 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from memviz.frameworks.torch import fsdp, operators, saved
-from memviz.frameworks.torch.hooks import Hooks, present_hooks, saving_through
+from memviz.frameworks.torch.hooks import (
+    Hooks,
+    QuickMode,
+    never_compiled,
+    present_hooks,
+    saving_through,
+)
 from memviz.frameworks.torch.operators import (
     OperatorCall,
     Traits,
@@ -38,15 +43,37 @@ _PYTHON_AND_WITNESS = 2
 """The references to a storage that only a recipe holds."""
 
 
-class Replay(TorchDispatchMode):  # type: ignore[misc]
+class _Operands(NamedTuple):
+    """The tensors of one call."""
+
+    tensors: list[Any]
+    read: list[Any]
+    targets: list[Any]
+    addresses: dict[int, int]
+    """By identity, as they were before the call."""
+
+    def fresh(self, results: Any) -> list[tuple[int, Any]]:
+        """The results with storages of their own, each with its position."""
+        if type(results) is torch.Tensor and not self.targets:
+            address = address_of(results)
+            return [(0, results)] if address and address not in self.addresses.values() else []
+        known, fresh = {0, *self.addresses.values(), *map(address_of, self.targets)}, []
+        for at, result in enumerate(tensors_in(results)):
+            if (address := address_of(result)) not in known:
+                known.add(address)
+                fresh.append((at, result))
+        return fresh
+
+
+class Replay(QuickMode):
     follows_plan = True
 
     def __init__(self, root: Any, scope: Scope, recomputed: frozenset[str]) -> None:
         super().__init__()
         self.scope, self._root, self._recomputed = scope, root, recomputed
-        self._trusted, self._outer_hooks = Trusted(root), present_hooks()
+        self._trusted, self._outer_hooks = Trusted(scope.modules), present_hooks()
         self._cells: dict[int, Cell] = {}
-        self._read: weakref.WeakValueDictionary[int, Content] = weakref.WeakValueDictionary()
+        self._read: dict[int, weakref.ref[Content]] = {}
         """The kept storages and the weights that recipes read, by address as the cells."""
         self._is_aside = False
         self._units: list[set[Cell]] = []
@@ -70,20 +97,21 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
         finally:
             self._cells.clear()
 
+    @never_compiled
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        traits, kwargs = operators.traits_of(operator), kwargs or {}
+        kwargs = kwargs or {}
         if self._is_aside:
             return operator(*args, **kwargs)
-        if any(map(dispatches_itself, types)):
+        if types and any(map(dispatches_itself, types)):
             return NotImplemented  # the subclass goes first, and what it runs comes here
         with torch._C.DisableTorchFunction():
-            if not traits.is_view:
+            if not (traits := operators.traits_of(operator)).is_view:
                 return self._run(OperatorCall(operator, traits, args, kwargs, None))
             if args and isinstance(args[0], torch.Tensor):
-                self._keep_if_unseen(args[0], is_read=False)
-            return operator(*args, **kwargs)
+                self._keep_if_unseen(args[0], address_of(args[0]), is_read=False)
+            return operator._op(*args, **kwargs)
 
     def _enter_unit(self, unit: Any, hook: partial[Any]) -> Any:
         """FSDP frees a unit's weights outside its turn, so no recipe reaches in or out of one."""
@@ -91,7 +119,7 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
             self._cells.get(address_of(each)) for each in tensors_within(hook.args[1:])
         )
         arguments = self._aside(hook)
-        self._trusted.add(unit)
+        self._trusted.add(unit.modules())
         self._units.append(set(self._cells.values()))
         return arguments
 
@@ -120,108 +148,128 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
         key = self.scope.next_key(traits, tensors)
         targets = operators.overwritten(traits, args, kwargs) if traits.written else []
         read = operators.read_by(call, tensors)
+        addresses = {id(each): address_of(each) for each in tensors}
         for tensor in read:
-            self._keep_if_unseen(tensor, is_read=not operators.only_fills(traits, tensor, targets))
-        for at in updated_statistics(traits, args):
+            if (address := addresses[id(tensor)]) in self._cells:
+                is_read = not (targets and operators.only_fills(traits, tensor, targets))
+                self._keep_if_unseen(tensor, address, is_read=is_read)
+        for at in updated_statistics(traits, args) if traits.is_batch_norm else ():
             self._before_write(args[at], None)
 
-        if key in self._recomputed and self._may_replay(traits, tensors, targets):
-            return self._run_planned(call, key, tensors, read, targets)
+        operands = _Operands(tensors, read, targets, addresses)
+        if key in self._recomputed and self._may_replay(traits, operands):
+            return self._run_planned(call, key, operands)
         for target in targets:
             self._before_write(target, None)
         results = operator(*args, **kwargs)
-        for _, result in _fresh(results, tensors):
+        for _, result in operands.fresh(results):
             self._follow(result.untyped_storage(), None)
         return results
 
-    def _may_replay(self, traits: Traits, tensors: list[Any], targets: list[Any]) -> bool:
-        if operators.why_pinned(traits) or not all(map(is_plain, tensors)):
+    def _may_replay(self, traits: Traits, operands: _Operands) -> bool:
+        tensors, _, targets, addresses = operands
+        if operators.why_pinned(traits):
             return False
-        return all((cell := self._own(each)) and not cell.is_saved for each in targets)
+        if not (all(addresses.values()) or all(map(is_plain, tensors))):
+            return False
+        cells = (self._own(each, addresses[id(each)]) for each in targets)
+        return not targets or all(cell and not cell.is_saved for cell in cells)
 
-    def _run_planned(
-        self, call: OperatorCall, key: str, tensors: list[Any], read: list[Any], targets: list[Any]
-    ) -> Any:
+    def _run_planned(self, call: OperatorCall, key: str, operands: _Operands) -> Any:
         """What it reads from outside is copied, unless its results are no larger than that."""
-        operator, _, args, kwargs, _ = call
-        generator = operators.generator_of(call, tensors)
+        (operator, traits, args, kwargs, _), (tensors, read, targets, addresses) = call, operands
+        generator = operators.generator_of(call, tensors) if traits.is_random else None
         randomness = generator and (generator, generator.get_state())
-        copied: int = sum(extent(each) * each.itemsize for each in read if self._is_outside(each))
-        copied += randomness[1].nbytes if randomness else 0
+        copied: int = randomness[1].nbytes if randomness else 0
+        for each in read:
+            if self._is_outside(each, addresses[id(each)]):
+                copied += extent(each) * each.itemsize
 
         recipe = None
-        if targets and copied < _storage_bytes(targets):
-            recipe = self._recipe(call, key, randomness)
-        for target in {address_of(each): each for each in targets}.values():
-            self._before_write(target, self._successor(recipe, target) if recipe else None)
-        results = operator(*args, **kwargs)
-        fresh = _fresh(results, tensors)
-        if not targets and copied < _storage_bytes([result for _, result in fresh]):
-            recipe = self._recipe(call, key, randomness)
+        if targets:
+            if copied < _storage_bytes(targets):
+                recipe = self._recipe(call, key, randomness, addresses)
+            for target in {addresses[id(each)]: each for each in targets}.values():
+                self._before_write(target, self._successor(recipe, target) if recipe else None)
+        results = operator._op(*args, **kwargs)
+        fresh = operands.fresh(results)
+        if fresh and not targets and (not copied or copied < _storage_bytes(dict(fresh).values())):
+            recipe = self._recipe(call, key, randomness, addresses)
         for at, result in fresh:
             value = None
             if recipe:
-                value = Content(recipe=recipe, is_blank=call.traits.leaves_blank)
+                value = Content(recipe=recipe, is_blank=traits.leaves_blank)
                 recipe.made[at] = weakref.ref(value), Layout.of(result)
             self._follow(result.untyped_storage(), value)
         return results
 
-    def _recipe(self, call: OperatorCall, key: str, randomness: tuple[Any, Any] | None) -> Recipe:
+    def _recipe(
+        self,
+        call: OperatorCall,
+        key: str,
+        randomness: tuple[Any, Any] | None,
+        addresses: dict[int, int],
+    ) -> Recipe:
         operator, traits, args, kwargs, _ = call
-        recipe = Recipe(operator, key, randomness)
-        described = partial(self._described, recipe, {})
-        unread: dict[int, Any] = {
-            at: Spare(args[at].shape, args[at].dtype, args[at].device)
-            for at in updated_statistics(traits, args)
-        }
-        recipe.kwargs = {name: described(each) for name, each in kwargs.items()}
+        recipe, known = Recipe(operator._op, key, randomness), dict[int, Any]()
+        unread: dict[int, Any] = {}
+        for at in updated_statistics(traits, args):
+            unread[at] = Spare(args[at].shape, args[at].dtype, args[at].device)
+        for name, each in kwargs.items():
+            recipe.kwargs[name] = self._described(each, recipe, known, addresses)
         if traits.reads_shape_only:
             like = args[0]
             unread[0] = torch.empty_strided(
                 like.shape, like.stride(), dtype=like.dtype, device="meta"
             )
             recipe.kwargs["device"] = kwargs.get("device") or like.device
-        recipe.args = [unread[at] if at in unread else described(x) for at, x in enumerate(args)]
+        for at, each in enumerate(args):
+            described = (
+                unread[at] if at in unread else self._described(each, recipe, known, addresses)
+            )
+            recipe.args.append(described)
         return recipe
 
-    def _described(self, recipe: Recipe, known: dict[int, TensorArgument], argument: Any) -> Any:
-        if isinstance(argument, list | tuple):
-            return [self._described(recipe, known, each) for each in argument]
-        if not isinstance(argument, torch.Tensor):
-            return argument
-        if id(argument) not in known:
-            known[id(argument)] = self._source(argument, recipe)
-        return known[id(argument)]
+    def _described(
+        self, argument: Any, recipe: Recipe, known: dict[int, Any], addresses: dict[int, int]
+    ) -> Any:
+        if (identity := id(argument)) in addresses:
+            if identity not in known:
+                known[identity] = self._source(argument, addresses[identity], recipe)
+            return known[identity]
+        if isinstance(argument, (list, tuple)):
+            return [self._described(each, recipe, known, addresses) for each in argument]
+        return argument
 
-    def _source(self, tensor: Any, recipe: Recipe) -> TensorArgument:
-        if self._is_outside(tensor):
+    def _source(self, tensor: Any, address: int, recipe: Recipe) -> TensorArgument:
+        if self._is_outside(tensor, address):
             storage, layout = private_copy(tensor)
             value = self._offered(Content(storage), tensor.dtype)
         else:
-            value, layout = self._value_of(tensor), Layout.of(tensor)
+            value, layout = self._value_of(tensor, address), Layout.of(tensor)
         if value not in recipe.sources:
             recipe.sources.append(value)
         return TensorArgument(recipe.sources.index(value), layout)
 
     def _successor(self, recipe: Recipe, target: Any) -> Content:
-        value = Content(recipe=recipe)
-        recipe.overwrites[recipe.sources.index(self._value_of(target))] = weakref.ref(value)
+        value, replaced = Content(recipe=recipe), self._value_of(target, address_of(target))
+        recipe.overwrites[recipe.sources.index(replaced)] = weakref.ref(value)
         return value
 
-    def _own(self, tensor: Any) -> Cell | None:
+    def _own(self, tensor: Any, address: int) -> Cell | None:
         """The cell of a storage that this pass has made, unless NumPy may write to it."""
-        cell = self._cells.get(address_of(tensor))
+        cell = self._cells.get(address)
         return cell if cell and tensor.untyped_storage().resizable() else None
 
-    def _is_outside(self, tensor: Any) -> bool:
-        return self._own(tensor) is None and address_of(tensor) not in self._trusted
+    def _is_outside(self, tensor: Any, address: int) -> bool:
+        return self._own(tensor, address) is None and address not in self._trusted
 
-    def _value_of(self, tensor: Any) -> Content:
-        address = address_of(tensor)
+    def _value_of(self, tensor: Any, address: int) -> Content:
         if (cell := self._cells.get(address)) and cell.value:
             return cell.value
-        if (value := self._read.get(address)) is None:
-            value = self._read[address] = Content(tensor.untyped_storage(), _witness_of(tensor))
+        if (value := _alive(self._read.get(address))) is None:
+            value = Content(tensor.untyped_storage(), _witness_of(tensor))
+            self._read[address] = weakref.ref(value)
             if cell:
                 self._offered(value, tensor.dtype)
         return value
@@ -244,7 +292,7 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
     def _before_write(self, tensor: Any, successor: Content | None) -> None:
         """Recipes go on with the old contents. Without a successor, the new ones are kept."""
         self._trusted.note_written(address := address_of(tensor))
-        if (old := self._read.pop(address, None)) is not None:
+        if (old := _alive(self._read.pop(address, None))) is not None:
             old.detach_from(tensor.untyped_storage())
         if cell := self._cells.get(address):
             if successor:
@@ -259,9 +307,9 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
         kept.is_saved = cell.is_saved
         return kept
 
-    def _keep_if_unseen(self, tensor: Any, *, is_read: bool) -> Cell | None:
+    def _keep_if_unseen(self, tensor: Any, address: int, *, is_read: bool) -> Cell | None:
         """The tensor's cell. It is kept if something that is no operator may have written to it."""
-        if (cell := self._cells.get(address_of(tensor))) is None or cell.value is None:
+        if (cell := self._cells.get(address)) is None or cell.value is None:
             return cell
         is_unseen = (
             operators.left_custom_function(tensor) or not tensor.untyped_storage().resizable()
@@ -272,8 +320,8 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
         self._is_aside = True
         try:
             with torch._C.DisableTorchFunction():
-                self._trusted.note_saved(address_of(tensor))
-                if cell := self._keep_if_unseen(tensor, is_read=True):
+                self._trusted.note_saved(address := address_of(tensor))
+                if cell := self._keep_if_unseen(tensor, address, is_read=True):
                     cell.is_saved = True
                     if cell.value:
                         with torch._C._DisableTorchDispatch():
@@ -287,7 +335,9 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
     def _seal(self) -> None:
         """From now on writes are unseen. The user may change what autograd has not saved."""
         self.escaped = sum(each.value is not None for each in self._cells.values())
-        for address, value in list(self._read.items()):
+        for address, reference in list(self._read.items()):
+            if (value := reference()) is None:
+                continue
             if (cell := self._cells.get(address)) and not cell.is_saved:
                 storage = cell.storage()
                 if value.unpack or torch._C._storage_Use_Count(address) > _PYTHON_AND_WITNESS:
@@ -296,17 +346,11 @@ class Replay(TorchDispatchMode):  # type: ignore[misc]
                 value.version = value.witness._version
 
 
-def _fresh(results: Any, arguments: list[Any]) -> list[tuple[int, Any]]:
-    """The results with storages of their own, each with its position."""
-    known, fresh = {0, *map(address_of, arguments)}, []
-    for at, result in enumerate(tensors_in(results)):
-        if (address := address_of(result)) not in known:
-            known.add(address)
-            fresh.append((at, result))
-    return fresh
+def _alive(reference: "weakref.ref[Content] | None") -> Content | None:
+    return None if reference is None else reference()
 
 
-def _storage_bytes(tensors: list[Any]) -> int:
+def _storage_bytes(tensors: Iterable[Any]) -> int:
     return sum(each.untyped_storage().nbytes() for each in tensors)
 
 

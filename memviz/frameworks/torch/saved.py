@@ -1,7 +1,7 @@
 """What autograd holds in place of a tensor while a plan is at work."""
 
 import weakref
-from contextlib import nullcontext
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -65,22 +65,30 @@ class Dropped:
     def __init__(self, tensor: Any, cell: Cell) -> None:
         self.cell, self.layout, self.version = cell, Layout.of(tensor), tensor._version
         self.witness = tensor.detach()
-        self.witness.data = tensor.new_empty(0)  # keeps the version counter, not the bytes
+        self.witness.data = _nothing(tensor.dtype, tensor.device)  # keeps the version counter alone
 
     def unpack(self) -> Any:
         require_version(self.witness, self.version, "a saved tensor")
         # A backward pass may run inside a planned forward one, which must not see a replay.
-        is_watched = getattr(_get_current_dispatch_mode(), "follows_plan", False)
+        if getattr(_get_current_dispatch_mode(), "follows_plan", False):
+            with _pop_mode_temporarily():
+                return self.layout.over(self._storage())
+        return self.layout.over(self._storage())
+
+    def _storage(self) -> Any:
+        if (storage := self.cell.storage()) is not None:  # the user holds it still
+            return storage
+        assert self.cell.value is not None
+        if self.cell.value.recipe is None:
+            return self.cell.value.storage
         # Some kernels look at the gradient mode. No graph is built: no argument asks for one.
-        with (
-            _pop_mode_temporarily() if is_watched else nullcontext(),
-            torch.enable_grad(),
-            torch._C._DisableAutocast(),
-        ):
-            if (storage := self.cell.storage()) is None:  # else the user holds it still
-                assert self.cell.value is not None
-                storage = self.cell.value.materialize()
-            return self.layout.over(storage)
+        with torch.enable_grad(), torch._C._DisableAutocast():
+            return self.cell.value.materialize()
+
+
+@cache
+def _nothing(dtype: Any, device: Any) -> Any:
+    return torch.empty(0, dtype=dtype, device=device)
 
 
 def is_output(tensor: Any) -> bool:

@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from memviz.frameworks.torch.fsdp import own_class
 from memviz.frameworks.torch.operators import Traits
 
 _here = threading.local()
+_requires_grad = attrgetter("requires_grad")
 
 
 class Scope:
@@ -22,7 +24,9 @@ class Scope:
     def __init__(self, root: Any, path: str = "", traced: Container[str] = ()) -> None:
         """Given the keys that were `traced`, a module that has used its own up starts anew."""
         self._traced = traced
-        self.paths = {id(module): name for name, module in root.named_modules(prefix=path)}
+        named = list(root.named_modules(prefix=path))
+        self.modules = [module for _, module in named]
+        self.paths = {id(module): name for name, module in named}
         self._stack = [path]
         self._seen: Counter[str] = Counter()
         self.keys: list[str] = []
@@ -41,10 +45,10 @@ class Scope:
             kind = WEIGHT_CAST
         tracked = torch.is_grad_enabled()
         family = f"{self._stack[-1]}:{kind}" if tracked else f"{self._stack[-1]}:untracked {kind}"
-        key = f"{family}#{self._seen[family]}"
-        self._seen[family] += 1
-        self.keys.append(key)
-        if tracked and kind not in COME_AND_GO and any(each.requires_grad for each in tensors):
+        count = self._seen.get(family, 0)
+        self._seen[family] = count + 1
+        self.keys.append(key := f"{family}#{count}")
+        if tracked and kind not in COME_AND_GO and any(map(_requires_grad, tensors)):
             self.differentiated.append(key)
         if tracked and any(map(_is_weight, tensors)):
             self.weighted = len(self.keys), len(self.differentiated)
@@ -99,7 +103,8 @@ def plans_are_off() -> bool:
 
 
 def _is_weight(tensor: Any) -> bool:
-    return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
+    whole = tensor if tensor._base is None else tensor._base
+    return type(whole) is not torch.Tensor and isinstance(whole, torch.nn.Parameter)
 
 
 def fingerprint_of(root: Any) -> Fingerprint:

@@ -1,5 +1,6 @@
 """The bytes behind tensors: which of them can be followed, and which may be taken as unchanged."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,10 @@ _ALIGNMENT = 64
 _LAYOUT_OF = torch.Tensor.layout.__get__
 """A fake tensor has a property of that name, which is slow."""
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+_new_tuple = tuple.__new__
+"""Calling a NamedTuple's class takes twice as long."""
 
 
 class Layout(NamedTuple):
@@ -27,12 +32,13 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Any) -> "Layout":
-        place = tensor.storage_offset(), tensor.shape, tensor.stride()
-        return cls(tensor.dtype, *place, tensor.is_conj(), tensor.is_neg())
+        place = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+        return _new_tuple(cls, (*place, tensor.is_conj(), tensor.is_neg()))
 
     def over(self, storage: Any) -> Any:
         blank = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return self.flagged(blank.set_(storage, self.offset, self.shape, self.strides))
+        blank.set_(storage, self.offset, self.shape, self.strides)
+        return self.flagged(blank) if self.is_conj or self.is_neg else blank
 
     def flagged(self, tensor: Any) -> Any:
         tensor = tensor.conj() if self.is_conj else tensor
@@ -47,10 +53,10 @@ def dispatches_itself(kind: Any) -> bool:
 def is_plain(tensor: Any) -> bool:
     """Whether a storage and a layout are all there is to it."""
     return bool(
-        not dispatches_itself(type(tensor))
+        (type(tensor) in _ORDINARY or not dispatches_itself(type(tensor)))
         and _LAYOUT_OF(tensor) is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not _is_wrapped(tensor)
     )
 
 
@@ -83,15 +89,15 @@ class Trusted:
     counters cannot vouch for the rest: `.data`, NumPy and BatchNorm do not advance them.
     """
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, modules: Iterable[Any]) -> None:
         self._storages: list[Any] = []
         """Held, so that no address comes to mean another storage."""
         self._trusted: set[int] = set()
         self._once_saved: set[int] = set()
-        self.add(root)
+        self.add(modules)
 
-    def add(self, root: Any) -> None:
-        for module in root.modules():
+    def add(self, modules: Iterable[Any]) -> None:
+        for module in modules:
             # A replica of DataParallel keeps its weights under the second name.
             for weight in vars(module).get("_former_parameters", module._parameters).values():
                 if weight is not None and (address := address_of(weight)):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from operator import call
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +38,7 @@ _GETTERS, _SETTERS = zip(
 
 
 def _settings() -> list[Any]:
-    return [getter() for getter in _GETTERS]
+    return list(map(call, _GETTERS))
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -73,12 +74,14 @@ class Content:
 
     def materialize(self) -> Any:
         """Replay what is missing, depth first. A chain can be deeper than Python's stack."""
-        pending = [self.recipe] if self.recipe else []
+        pending, settings = [self.recipe] if self.recipe else [], _settings()
         while pending:
-            if missing := next((each.recipe for each in pending[-1].sources if each.recipe), None):
-                pending.append(missing)
+            for source in pending[-1].sources:
+                if source.recipe:
+                    pending.append(source.recipe)
+                    break
             else:
-                pending.pop().run()
+                pending.pop().run(settings)
         return self.storage
 
 
@@ -114,11 +117,14 @@ class Recipe:
     overwrites: dict[int, weakref.ref[Content]] = field(default_factory=dict)
     """By the position of the source that it replaces."""
 
-    def run(self) -> None:
+    def run(self, present_settings: list[Any]) -> None:
         storages = self._take_sources()
         args = [_filled(each, storages) for each in self.args]
-        kwargs = {name: _filled(each, storages) for name, each in self.kwargs.items()}
-        with self._as_at_first():
+        kwargs = self.kwargs and {n: _filled(each, storages) for n, each in self.kwargs.items()}
+        if self.randomness or self.settings != present_settings:
+            with self._as_at_first():
+                results = tensors_in(self.operator(*args, **kwargs))
+        else:
             results = tensors_in(self.operator(*args, **kwargs))
         for at, (reference, layout) in self.made.items():
             if (value := reference()) is not None and Layout.of(results[at]) != layout:
@@ -132,7 +138,11 @@ class Recipe:
 
     def _take_sources(self) -> list[Any]:
         """Let go of the sources. One to be overwritten is copied if anything else needs it."""
-        storages = [value.unchanged(f"an input of {self.key}") for value in self.sources]
+        what = f"an input of {self.key}"
+        storages = [value.unchanged(what) for value in self.sources]
+        if not self.overwrites:
+            self.sources = []
+            return storages
         others = {at: weakref.ref(self.sources[at]) for at in self.overwrites}
         self.sources = []
         for at, needed in others.items():
@@ -176,7 +186,7 @@ def _fill(value: Content | None, storage: Any) -> None:
 
 def _filled(argument: Any, storages: list[Any]) -> Any:
     if isinstance(argument, TensorArgument):
-        if 0 not in argument.layout.shape and not storages[argument.position].nbytes():
+        if not storages[argument.position].nbytes() and 0 not in argument.layout.shape:
             raise PlanError(
                 "An operator cannot run again, because a tensor that it reads has been emptied, "
                 "as a sharding engine does with weights. Of those, plans work with `fully_shard`."
