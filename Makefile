@@ -8,7 +8,9 @@ EVERYTHING := $(VENV)/.has-everything
 
 .PHONY: lab check test test-cuda test-cuda-torch test-cuda-mxnet lint notebooks data benchmarks
 
-lab: $(RUNS)
+# The zoo's saved graphs need no framework, so MXNet's CPU build may fail to install.
+lab: | $(BIN)/pip
+	$(MAKE) $(RUNS) $(if $(filter 1,$(CUDA)),,|| $(MAKE) $(VENV)/.has-no-framework)
 	$(BIN)/memviz lab $(LAB_ARGS)
 
 check: lint
@@ -43,7 +45,8 @@ data: $(EVERYTHING)
 
 benchmarks: $(EVERYTHING)
 	sh tools/get-browser.sh $(BIN)
-	for name in speed plans explorer training gluon torch_accuracy torch_peers; do \
+	for name in start speed plans bounds explorer training gluon \
+			torch_tracing torch_hooks torch_accuracy torch_peers; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 
@@ -55,6 +58,11 @@ $(VENV)/.has-mxnet $(VENV)/.has-mxnet-cu112: pyproject.toml | $(BIN)/pip
 	test -e $@ || { rm -f $(VENV)/.has-mxnet*; $(BIN)/pip uninstall -qqy mxnet mxnet-cu112; }
 	$(BIN)/pip install -q -e ".[$(FRAMEWORK)]"
 	$(BIN)/python tools/link_cuda_libraries.py
+	touch $@
+
+$(VENV)/.has-no-framework: pyproject.toml | $(BIN)/pip
+	@echo "Going on without MXNet. Cells that need it will say so."
+	$(BIN)/pip install -q -e .
 	touch $@
 
 # With MXNet's NumPy, so that the types are checked alike whether or not MXNet is there.

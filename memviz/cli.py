@@ -1,5 +1,6 @@
 """The `memviz` command."""
 
+import io
 import json
 import sys
 import warnings
@@ -22,7 +23,7 @@ from memviz.core.workload import OPTIONS, Option, Workload
 from memviz.frameworks import dispatch
 from memviz.simulation.profile import Profile
 from memviz.support.errors import MemvizError, UsageError
-from memviz.support.files import write_file
+from memviz.support.files import standard_stream, write_file
 from memviz.support.units import Shape, format_size, parse_shape
 
 app = typer.Typer(
@@ -125,7 +126,9 @@ def _model_command(function: Callable[..., Answer]) -> None:
         subject.protect(arguments.get("out"))
         with redirect_stdout(sys.stderr):  # a user's model may print
             answer = function(subject, **arguments)
-        print(json.dumps(answer.figures) if subject.as_json else answer.text)
+        saved = (each for each in arguments.values() if isinstance(each, Path))
+        output = sys.stderr if 1 in map(standard_stream, saved) else sys.stdout
+        print(json.dumps(answer.figures) if subject.as_json else answer.text, file=output)
         raise typer.Exit(answer.status)
 
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared, *flags)]
@@ -143,6 +146,8 @@ def lab(
     first, *_ = notebooks.hand_out_notebooks(folder)
     if note := dispatch.named("mxnet").choose_device("auto")[1]:
         print(f"Real runs will use the CPU. {note}", file=sys.stderr)
+    if not {"--version", "--help-all"} & set(context.args):
+        notebooks.compile_ahead()
     notebooks.open_lab(first, context.args)
 
 
@@ -263,6 +268,8 @@ def _figures(profile: Profile) -> dict[str, Any]:
 
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"memviz: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe has few characters
     try:
         app()
     except MemvizError as error:

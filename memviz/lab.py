@@ -1,16 +1,24 @@
 """The notebooks in a working folder, and JupyterLab on it."""
 
 import hashlib
+import importlib
 import json
 import os
 import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import memviz as mv
+from memviz.frameworks import worker
+from memviz.support.compiled import is_cache_complete
 from memviz.support.errors import FileError
 from memviz.support.files import bundled, read_json, write_file
+from memviz.support.progress import progress_bar
 
+_MOST_SECONDS = 600
 _RECORD = ".memviz-notebooks.json"
 """The digest of each notebook as it was handed out, which tells an edited one from an old one."""
 
@@ -32,16 +40,62 @@ def hand_out_notebooks(folder: Path) -> list[Path]:
     return [folder / original.name for original in originals]
 
 
+def compile_ahead() -> None:
+    """Fill numba's cache, once after an install, so that no cell waits for the compiler."""
+    importlib.import_module("memviz.planning.search")
+    if is_cache_complete():
+        return
+    print("Compiling, which happens only once.", file=sys.stderr)
+    jobs = (_first_plan, _first_views)
+    with (
+        ThreadPoolExecutor(len(jobs)) as threads,
+        progress_bar("Compiling", len(jobs), "part") as bar,
+    ):
+        for _ in threads.map(lambda job: list(worker.stream(job, {}, _MOST_SECONDS)), jobs):
+            bar.update()
+
+
+def _first_plan() -> Iterator[None]:
+    mv.search_plan(mv.zoo.graph("vgg-fcn"), effort="quick", progress=False)
+    yield
+
+
+def _first_views() -> Iterator[None]:
+    importlib.import_module("matplotlib.pyplot")  # which lists the fonts
+    for graph in map(mv.zoo.graph, ("torch:gpt2", "tensorflow:resnet-50", "vgg-fcn")):
+        mv.simulate(graph).iteration_within(None)
+        mv.lower_bound(graph)
+        yield
+
+
 def open_lab(notebook: Path, arguments: list[str]) -> NoReturn:
     """Become JupyterLab, rooted at the notebook's folder."""
-    if os.geteuid() == 0:  # as in most containers
-        arguments = ["--allow-root", *arguments]
+    from jupyterlab.labapp import LabApp
+
     # Defaults that keep the news prompt off the controls. The user's own settings come first.
     folders = [os.environ.get("JUPYTER_CONFIG_PATH"), str(Path(__file__).with_name("jupyter"))]
     os.environ["JUPYTER_CONFIG_PATH"] = os.pathsep.join(filter(None, folders))
     os.chdir(notebook.parent)
     start = f"--LabApp.default_url=/lab/tree/{notebook.name}"
-    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", start, *arguments])
+    sys.argv[1:] = [start, "--allow-root", *arguments]  # as most containers need
+    sys.exit(LabApp.launch_instance())  # type: ignore[no-untyped-call]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext memviz.lab` lets a cell begin with `%needs mxnet`, or any other packages."""
+    shell.input_transformers_cleanup.append(_unless_missing)
+
+
+def _unless_missing(lines: list[str]) -> list[str]:
+    if not (lines and lines[0].startswith("%needs ")):
+        return lines
+    for package in lines[0].split()[1:]:
+        try:
+            importlib.import_module(package)
+        except (ImportError, OSError, AttributeError) as error:
+            said = f"Skipped: this cell needs {package} ({error}). The README says how to get it."
+            return [f"print({said!r})\n"]
+    return ["\n", *lines[1:]]
 
 
 def _digest(path: Path) -> str:

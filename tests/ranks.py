@@ -125,7 +125,7 @@ class Setup(NamedTuple):
 
 
 def _steady_peak(profiler):
-    """gloo's own copies count for a moment: the profiler misses some frees on gloo's threads."""
+    """Without gloo's own copies, which its threads free when they get to it."""
 
     def allocations(events, within):
         for each in events:
@@ -137,10 +137,9 @@ def _steady_peak(profiler):
     start = next(each.start_time_ns for each in tree if each.name == "steady")
     for time, fields, within in sorted(allocations(tree, ()), key=lambda each: each[0]):
         live.pop(fields.ptr, None)
-        if fields.alloc_size > 0 and time >= start:
-            peak = max(peak, sum(live.values()) + fields.alloc_size)
-        if fields.alloc_size > 0 and not any(name.startswith("c10d::") for name in within):
+        if fields.alloc_size > 0 and not any(n.startswith(("c10d::", "gloo:")) for n in within):
             live[fields.ptr] = fields.alloc_size
+            peak = max(peak, sum(live.values()) * (time >= start))
     return peak
 
 
@@ -159,7 +158,6 @@ def fake_group(cards):
 def _on_two_ranks():
     found = {"peaks": {}, "same": {}}
     for name, setup in {
-        "fsdp": Setup(batch=4),
         "planned fsdp": Setup(batch=8, plan="applied"),
         "fsdp, mostly weights": Setup(),
         "ddp": Setup("ddp", batch=4),

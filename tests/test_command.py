@@ -1,16 +1,21 @@
 """The `memviz` command, from the checkout and from a wheel."""
 
+import json
 import os
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import pytest
 from command import answer, run
+from numba.core import caching
 
 import memviz as mv
 from memviz import lab
+from memviz.support.compiled import compiled
 
 FIGURES = {"peak_bytes", "live_bytes", "total_bytes", "recompute", "parameters"}
 
@@ -48,6 +53,46 @@ def test_a_mistake_is_one_message_and_status_2(arguments, message):
     done = run(*arguments.split(), "--json")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
+
+
+def test_a_plan_goes_into_a_pipe_or_standard_output_and_replaces_neither(tmp_path, resnet50):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with ThreadPoolExecutor() as threads:
+        content = threads.submit(pipe.read_bytes)
+        (plan := mv.stage_plan(resnet50, [2, 2, 2, 2])).save(pipe)
+    assert pipe.is_fifo()
+    assert json.loads(content.result())["plan"]["recomputed"] == sorted(plan.recomputed)
+
+    (log := tmp_path / "log").write_text("earlier\n")
+    command = [sys.executable, "-m", "memviz", "plan", "vgg-fcn", "--effort", "quick"]
+    with log.open("a") as output:
+        subprocess.run([*command, "--out", "/dev/stdout"], stdout=output, check=True)
+    earlier, saved = log.read_text().splitlines()
+    assert (earlier, json.loads(saved)["format"]) == ("earlier", "memviz-plan")
+
+
+def test_a_loop_is_compiled_where_nothing_can_be_cached(monkeypatch):
+    def double(number):
+        return 2 * number
+
+    monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", lambda _: os.mkdir(os.devnull))
+    with pytest.raises(RuntimeError, match="no locator"):
+        numba.njit(cache=True)(double)
+    assert compiled(double)(21) == 42
+
+
+@pytest.mark.slow
+def test_after_compiling_ahead_nothing_compiles():
+    program = """
+import memviz as mv, numba.core.event
+from memviz import lab
+lab.compile_ahead()
+with numba.core.event.install_recorder("numba:compile") as recorder:
+    mv.explore("resnet-50").exploration.frontier
+    mv.fit("torch:gpt2", "T4", effort="quick")
+print(lab.is_cache_complete(), len(recorder.buffer))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True 0\n"
 
 
 def test_notebooks_are_renewed_unless_they_were_edited(tmp_path, monkeypatch):

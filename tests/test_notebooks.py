@@ -6,17 +6,33 @@ from snapshots import dumped, training
 
 from tools.run_notebooks import NOTEBOOKS, execute
 
+FRAMEWORKS = ("mxnet", "torch", "paddle", "tensorflow")
+
+
+def outputs_of(path, folder, hidden):
+    cells = execute(path, folder, reduced=True, hidden=hidden).cells
+    return [each for cell in cells for each in cell.get("outputs", ())]
+
+
+@pytest.mark.parametrize("number", [1, 5, 7, 8, 9])
+def test_without_frameworks_a_cell_says_what_it_needs_and_the_notebook_goes_on(number, tmp_path):
+    path = NOTEBOOKS[number - 1]
+    said = [each.get("text", "") for each in outputs_of(path, tmp_path, FRAMEWORKS)]
+    assert (
+        sum("Skipped: this cell needs" in each for each in said)
+        == path.read_text().count("%needs")
+        > 0
+    )
+
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook_runs_quietly_at_reduced_sizes(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
     monkeypatch.delenv("MXNET_SUBGRAPH_BACKEND")
     dumped(training().snapshot(), tmp_path / "memory.pickle")
-    outputs = [
-        each
-        for cell in execute(path, tmp_path, reduced=True).cells
-        for each in cell.get("outputs", ())
-    ]
+    needed = " ".join(re.findall(r"%needs .*", path.read_text()))
+    outputs = outputs_of(path, tmp_path, [each for each in FRAMEWORKS if each not in needed])
+    assert not any("Skipped" in each.get("text", "") for each in outputs)
     plots = re.findall(r"mv\.plot\.(?!save)\w+\(", path.read_text())
     assert sum("image/png" in each.get("data", ()) for each in outputs) == len(plots)
     assert [each.text for each in outputs if each.get("name") == "stderr"] == []

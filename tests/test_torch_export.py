@@ -110,8 +110,10 @@ def test_exported_code_needs_no_memviz_and_finds_the_modules_of_a_plan(tmp_path)
         assert code["SEGMENTS"] == segments
         measured = peak_with(case, code["add_checkpoints"])
         assert measured == pytest.approx(mv.simulate(graph, plan).peak_bytes, rel=0.05)
-    with pytest.raises(mv.PlanError, match="does not recompute whole modules"):
+    with pytest.warns(mv.DepartureWarning, match="runs its whole segment at once"):
         mv.to_checkpoint_code(graph, graph.plan_for(graph.select("relu")))
+    with pytest.raises(mv.PlanError, match="does not recompute whole modules"):
+        mv.to_checkpoint_code(graph, mv.search_plan(graph, effort="quick"))
     with pytest.raises(mv.BudgetError, match="whole modules reaches"):
         mv.module_plan(graph, budget="1MiB")
 

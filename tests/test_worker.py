@@ -6,12 +6,16 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
+from types import SimpleNamespace
 
+import cloudpickle
 import psutil
 import pytest
 
 import memviz as mv
 from memviz.frameworks import worker
+from memviz.support import devices
 
 
 def process_of(job=lambda: None, **options):
@@ -59,6 +63,56 @@ def test_an_idle_process_ends_with_its_parent_and_leaves_no_folder(tmp_path):
     pid = subprocess.check_output([sys.executable, "-c", program], env=elsewhere)
     assert not psutil.pid_exists(int(pid))
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_a_parent_that_is_ended_leaves_no_process_and_no_folder(tmp_path, ending):
+    def job():
+        yield (
+            os.getpid(),
+            subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)"]).pid,
+        )
+        time.sleep(99)
+
+    program = (
+        "import pickle, sys; from memviz.frameworks import worker\n"
+        "with worker.scratch_folder() as folder:\n"
+        "    (folder / 'arrays').touch()\n"
+        "    for pids in worker.stream(pickle.load(sys.stdin.buffer), {}, 99):\n"
+        "        print(*pids, flush=True)"
+    )
+    elsewhere, pipes = (
+        os.environ | {"TMPDIR": str(tmp_path)},
+        dict.fromkeys(["stdin", "stdout"], -1),
+    )
+    with subprocess.Popen([sys.executable, "-c", program], env=elsewhere, **pipes) as parent:
+        parent.stdin.write(cloudpickle.dumps(job))
+        parent.stdin.close()
+        family = [psutil.Process(int(pid)) for pid in parent.stdout.readline().split()]
+        assert len(family) == 2
+        assert list(tmp_path.rglob("arrays"))
+        getattr(parent, ending)()
+
+    def remains():
+        with suppress(psutil.NoSuchProcess):
+            return os.listdir(tmp_path) or any(each.status() != "zombie" for each in family)
+
+    deadline = time.monotonic() + 30
+    while remains() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not remains()
+
+
+def test_work_needs_nothing_that_windows_lacks(monkeypatch):
+    monkeypatch.delattr(os, "killpg")
+    monkeypatch.setattr(worker, "signal", SimpleNamespace())
+    monkeypatch.setitem(sys.modules, "resource", None)
+    with pytest.raises(worker.WorkerTimeoutError):
+        list(worker.stream(lambda: [time.sleep(99)], {}, timeout=0.5))
+    with pytest.raises(worker.WorkerCrashError, match="exit status 3"):
+        process_of(lambda: os._exit(3))
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert devices.held_bytes(devices.processor()) > 1 << 20
 
 
 def test_cancelling_ends_a_child_in_the_middle_of_its_job():

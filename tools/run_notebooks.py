@@ -3,6 +3,7 @@
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,15 @@ NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
-def execute(path: Path, folder: Path, *, reduced: bool = False) -> Any:
-    """A cell's `reduced` metadata is code that runs after it, to shrink the sizes that it set."""
+def execute(path: Path, folder: Path, *, reduced: bool = False, hidden: Iterable[str] = ()) -> Any:
+    """A cell's `reduced` metadata is code that runs after it, to shrink the sizes that it set.
+
+    The `hidden` packages cannot be imported.
+    """
     notebook = nbformat.read(path, as_version=4)
+    if hidden:
+        hiding = f"import sys; sys.modules.update({dict.fromkeys(hidden)})"
+        notebook.cells.insert(0, nbformat.v4.new_code_cell(hiding))
     for cell in notebook.cells:
         if reduced and "reduced" in cell.metadata:
             cell.source += f"\n{cell.metadata.reduced}"

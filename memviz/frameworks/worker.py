@@ -26,11 +26,14 @@ import psutil
 
 from memviz.frameworks.messages import as_clause
 from memviz.support.errors import EngineError, MemvizError, ModelError
+from memviz.support.scratch import scratch_folder
 
 T = TypeVar("T")
 Explain = Callable[[Exception], str]
 """Words a framework's error as a clause that a user can read."""
 
+_KILLED = -9
+"""The status after SIGKILL, which Windows has no name for."""
 _MOST_IDLE_BYTES = 512 << 20
 """MXNet grows with every bind."""
 _OUT_OF_MEMORY = re.compile(
@@ -50,10 +53,11 @@ class WorkerCrashError(EngineError):
     """The child ended without an answer."""
 
     def __init__(self, status: int, last_words: str) -> None:
-        self.killed = status == -signal.SIGKILL
-        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        self.killed = status == _KILLED
         if self.killed:
             cause = "killed, as the system does when memory runs out"
+        else:
+            cause = f"{signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
         super().__init__(
             f"The framework crashed in its child process ({cause}). {last_words}".strip()
         )
@@ -109,16 +113,16 @@ class _Child:
     def __init__(self, environment: Mapping[str, str]) -> None:
         with ExitStack() as owned:
             self._log = owned.enter_context(tempfile.TemporaryFile())
-            scratch = owned.enter_context(tempfile.TemporaryDirectory(prefix="memviz-"))
+            scratch = owned.enter_context(scratch_folder())
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {__name__} as worker; worker._serve()"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env={**environment, "TMPDIR": scratch},
+                env={**environment, "TMPDIR": str(scratch)},
                 start_new_session=True,  # an interrupt reaches only the parent, which cleans up
             )
-            owned.push(suppress(BrokenPipeError))  # from closing the pipe to a child that died
+            owned.push(suppress(OSError))  # from closing the pipe to a child that died
             owned.callback(_kill, owned.enter_context(self._process))
             self.end = weakref.finalize(self, owned.pop_all().close)
         self.is_sound = True
@@ -139,7 +143,7 @@ class _Child:
             while (answer := pickle.load(process.stdout))[0] == "item":
                 yield answer[1]
             is_small = psutil.Process(process.pid).memory_info().rss < _MOST_IDLE_BYTES
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError, psutil.Error):
+        except (EOFError, OSError, pickle.UnpicklingError, psutil.Error):
             status = process.wait()
             if time.monotonic() >= deadline:
                 raise WorkerTimeoutError(f"No result came within {timeout:g} seconds.") from None
@@ -187,8 +191,16 @@ def stream(
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode is None:  # else its number may be another's by now
+        _kill_family(process.pid)
+
+
+def _kill_family(pid: int) -> None:
+    with suppress(psutil.Error):
+        head = psutil.Process(pid)
+        for member in (*head.children(recursive=True), head):
+            with suppress(psutil.Error):
+                member.kill()
 
 
 def _last_words(log: IO[bytes]) -> str:
@@ -213,7 +225,7 @@ def _serve() -> None:
         with suppress(EOFError, pickle.UnpicklingError):
             while True:
                 requests.put(pickle.load(sys.stdin.buffer))
-        os.killpg(0, signal.SIGKILL)  # the parent has gone
+        _kill_family(os.getpid())  # the parent has gone
 
     threading.Thread(target=listen, daemon=True).start()
     for job, explain in iter(requests.get, None):

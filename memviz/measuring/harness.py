@@ -1,7 +1,6 @@
 """`measure`: train with and without a plan, each in a fresh process, and compare."""
 
 import platform
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -26,6 +25,7 @@ from memviz.support.devices import Device
 from memviz.support.errors import DeviceError, EngineError, UsageError
 from memviz.support.files import FilePath
 from memviz.support.progress import Progress, progress_bar
+from memviz.support.scratch import scratch_folder
 from memviz.support.units import format_size
 
 
@@ -148,23 +148,23 @@ class Bench:
         total = run_count * (self.trial.warmup + self.trial.steps)
         with (
             progress_bar(f"Training on {device}", total, "step", show=self.progress) as bar,
-            tempfile.TemporaryDirectory(prefix="memviz-") as plain_folder,
+            scratch_folder() as plain_folder,
         ):
-            plain, versions = self._run(Plan(), Path(plain_folder), bar)
+            plain, versions = self._run(Plan(), plain_folder, bar)
             if self._calibrates and plain.step_seconds:
                 seconds = self.framework.forward_seconds(self.workload, self.graph, self.trial)
                 timing = Timing(device, self.graph.batch, plain.step_seconds, tuple(seconds))
                 self.graph = self.graph.calibrated(timing)
             for name, plan in plans.items():
-                with tempfile.TemporaryDirectory(prefix="memviz-") as planned_folder:
-                    planned, folder = plain, Path(plain_folder)
+                with scratch_folder() as planned_folder:
+                    planned, folder = plain, plain_folder
                     if plan != Plan():
-                        folder = Path(planned_folder)
+                        folder = planned_folder
                         planned, its_versions = self._run(plan.as_applied(), folder, bar)
                         versions = versions | its_versions
                     result = self._measurement(planned, plain, versions)
                     if planned.status == plain.status == "ok" and not self.graph.what_if:
-                        result = self._compared(result, folder, Path(plain_folder), bar)
+                        result = self._compared(result, folder, plain_folder, bar)
                 yield name, result
 
     def _compared(self, result: Measurement, planned: Path, plain: Path, bar: Any) -> Measurement:
@@ -176,9 +176,9 @@ class Bench:
         result = replace(result, **errors, largest_difference=where)
         if result.status == "differs" and self._noise is None:
             bar.total += self.trial.warmup + self.trial.steps
-            with tempfile.TemporaryDirectory(prefix="memviz-") as again:
-                if self._run(Plan(), Path(again), bar)[0].status == "ok":
-                    repeated = differences(Path(again), plain).values()
+            with scratch_folder() as again:
+                if self._run(Plan(), again, bar)[0].status == "ok":
+                    repeated = differences(again, plain).values()
                     self._noise = max(each.error or 0 for each in repeated)
         return replace(result, noise=self._noise)
 

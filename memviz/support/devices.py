@@ -141,6 +141,5 @@ def held_bytes(device: Device) -> int | None:
         return int(memory.used) if memory else None
     if sys.platform == "linux":  # getrusage would report the parent's peak if that is higher
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    memory = psutil.Process().memory_info()
+    return int(getattr(memory, "peak_wset", memory.rss))  # macOS tells psutil of no peak

@@ -5,9 +5,10 @@ import json
 import os
 import secrets
 import shutil
+import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -56,14 +57,41 @@ def replacing(path: FilePath) -> Iterator[Path]:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise FileError(f"Cannot write {path}: {error.strerror or error}.") from None
+        raise _unwritable(path, error) from None
 
 
 def write_file(path: FilePath, content: bytes) -> None:
     if Path(path).suffix == ".gz":
         content = gzip.compress(content, mtime=0)
-    with replacing(path) as draft:
-        draft.write_bytes(content)
+    if (stream := standard_stream(path)) is None and not _is_pipe_or_device(path):
+        with replacing(path) as draft:
+            draft.write_bytes(content)
+        return
+    try:
+        sys.stdout.flush()
+        with open(stream or Path(path).expanduser(), "wb", closefd=not stream) as file:
+            file.write(content)
+    except OSError as error:
+        raise _unwritable(path, error) from None
+
+
+def standard_stream(path: FilePath) -> int | None:
+    """1 or 2, if that is where the path leads, be it a terminal, a pipe or a file."""
+    for number in (1, 2):
+        with suppress(OSError):
+            status = Path(path).expanduser().stat()
+            if status.st_ino and os.path.samestat(status, os.fstat(number)):
+                return number
+    return None
+
+
+def _is_pipe_or_device(path: FilePath) -> bool:
+    path = os.path.expanduser(path)
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
+def _unwritable(path: FilePath, error: OSError) -> FileError:
+    return FileError(f"Cannot write {path}: {error.strerror or error}.")
 
 
 def read_json(path: FilePath) -> Any:

@@ -20,6 +20,7 @@ from memviz.frameworks.paddle.listing import (
     not_dense,
 )
 from memviz.support.errors import ModelError
+from memviz.support.scratch import scratch_folder
 
 _SOURCES = {"builtin.parameter": "parameter_name", "pd_op.data": "name", "pd_op.feed": "name"}
 _GROUPING = ("builtin.combine", "builtin.split", "builtin.slice")
@@ -28,8 +29,8 @@ _NEVER_IN_PLACE = ("add_grad", "subtract_grad", "transpose", "batch_norm")
 
 
 def serialized(program: Any) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="memviz-") as folder:
-        path = Path(folder, "program.json")
+    with scratch_folder() as folder:
+        path = folder / "program.json"
         try:
             import_paddle().base.core.serialize_pir_program(program, str(path))
         except (ValueError, RuntimeError, OSError) as error:
@@ -46,9 +47,9 @@ def runnable(content: bytes, watched: list[str]) -> tuple[Any, list[Any]]:
     """The program, and what to fetch for the shapes of `watched`."""
     paddle = import_paddle()
     program = paddle.static.Program()
-    with tempfile.NamedTemporaryFile(suffix=".json") as file:
-        Path(file.name).write_bytes(content)
-        paddle.base.core.deserialize_pir_program(file.name, program)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "program.json")).write_bytes(content)
+        paddle.base.core.deserialize_pir_program(str(path), program)
     values = _Reader(program).values
     for operator in program.global_block().ops:
         if operator.name() in _SOURCES and operator.result(0).use_empty():

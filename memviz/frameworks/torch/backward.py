@@ -31,8 +31,8 @@ class Listener(Protocol):
 
 
 class Backward:
-    def __init__(self, listener: Listener, *, accumulate: bool) -> None:
-        self._listener, self._accumulate = listener, accumulate
+    def __init__(self, listener: Listener, *, accumulate: bool, is_nested: bool = False) -> None:
+        self._listener, self._accumulate, self._is_nested = listener, accumulate, is_nested
         self.gradients: dict[Any, Any] = {}
         """By leaf. Where gradients are there already, nothing new stays."""
         self.reached: set[Any] = set()
@@ -47,7 +47,7 @@ class Backward:
         """A reentrant checkpoint starts a backward pass of its own."""
 
         def nested(tensors: Any, grad_tensors: Any, **_: Any) -> None:
-            inner = Backward(self._listener, accumulate=False)
+            inner = Backward(self._listener, accumulate=False, is_nested=True)
             inner._walk(tensors_in(tensors), tensors_in(grad_tensors))
             for leaf, gradient in inner.gradients.items():
                 if isinstance(leaf, torch.nn.Parameter):
@@ -107,7 +107,8 @@ class Backward:
             ):
                 gradient = torch.empty_like(leaf).copy_(gradient)
             self.gradients[leaf] = gradient
-        self._listener.note_gradient(leaf, gradient)
+        if not self._is_nested:  # its leaves must not outlive it
+            self._listener.note_gradient(leaf, gradient)
 
 
 def noting_wishes() -> AbstractContextManager[object]:

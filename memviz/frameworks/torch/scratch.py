@@ -20,12 +20,13 @@ from memviz.frameworks.torch.operators import OperatorCall, tensors_in
 
 Phases = tuple[int, ...]
 
-_CHANNEL_BLOCK = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_CHANNEL_BLOCK = 16 if _HAS_AVX512 else 8
 _WIDEST_DIRECT = 14
 """oneDNN unfolds the input for the gradient of a wider kernel, such as a ViT's patches."""
 _GATES = (1, 1, 4, 3)
 """By cuDNN's mode."""
-_PARTIAL_SUMS = 255
+_PARTIAL_SUMS = _CHANNEL_BLOCK**2 - 1
 """Copies of a wide depthwise kernel that oneDNN sums its gradient in, with channels last."""
 _WANT_CONTIGUOUS = re.compile("layer_norm(_backward)?|(log_)?softmax(_backward_data)?")
 _UNKNOWN = re.compile("linalg|fft|sort|[cp]dist|topk|unique|grouped_mm|trilinear|^rnn(_backward)?$")
@@ -78,6 +79,13 @@ class _Convolution(NamedTuple):
         return bool(self.groups > 1 and self.weight.shape[1] == 1)
 
     @property
+    def is_too_wide(self) -> bool:
+        """For oneDNN to compute its gradients directly."""
+        if self.is_depthwise:
+            return bool(self.weight.shape[-1] > max(self.input.shape[-1], 3) and not _HAS_AVX512)
+        return bool(self.weight.shape[-1] > _WIDEST_DIRECT)
+
+    @property
     def layout(self) -> Any:
         """The memory format that the kernel works in."""
         layouts = map(torch._prims_common.suggest_memory_format, (self.input, self.weight))
@@ -124,7 +132,7 @@ def _cpu_convolution_backward(call: OperatorCall) -> Phases:
     weight, source = _size(conv.weight), _size(conv.input)
     if not conv.uses_onednn:
         phases = conv.columns * to_weight, 0, 0, 0
-    elif conv.weight.shape[-1] > _WIDEST_DIRECT and not conv.is_depthwise:
+    elif conv.is_too_wide:
         batch, threads = conv.input.shape[0], torch.get_num_threads()
         shares_batch = math.prod(conv.output.shape[2:]) < 256 * threads
         each_thread = conv.columns // batch + 4 * weight * to_weight
@@ -134,7 +142,8 @@ def _cpu_convolution_backward(call: OperatorCall) -> Phases:
         phases = weight * (1 + to_weight + _PARTIAL_SUMS * is_unfolded * to_weight), 0, 0, 0
     else:
         gradient, blocked = _blocked(conv.output), _blocked(conv.input)
-        extra = source * (conv.is_strided and conv.groups == 1 and not conv.is_transposed)
+        is_direct = conv.is_depthwise or (conv.groups > 1 and _HAS_AVX512) or conv.is_transposed
+        extra = source * (conv.is_strided and not is_direct)
         phases = (
             (gradient + weight + blocked - source - weight * to_weight) * to_input,
             (blocked + extra - weight * to_weight) * to_input,
@@ -172,10 +181,12 @@ def _cpu_attention(call: OperatorCall) -> Phases:
 
 
 def _cpu_product(call: OperatorCall) -> Phases:
-    """A factor that BLAS cannot walk is copied. Narrow floats are summed in float32."""
+    """A factor that BLAS cannot walk is copied. With AVX-512, narrow floats sum in float32."""
     factors = tensors_in(call.args)[-2:]
     copied = sum(_size(each) for each in factors if each.ndim == 2 and 0 in each.stride())
-    widened = call.results.itemsize == 2 and not torch.cpu._is_avx512_bf16_supported()
+    widened = (
+        call.results.itemsize == 2 and _HAS_AVX512 and not torch.cpu._is_avx512_bf16_supported()
+    )
     nbytes = copied + 4 * call.results.numel() * (widened and call.results.ndim == 2)
     return (nbytes,) if nbytes else ()
 

@@ -1,6 +1,7 @@
 """Saving a figure for a paper."""
 
 import hashlib
+import io
 import itertools
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from memviz.support.errors import LayoutWarning, require_choice, warn
-from memviz.support.files import FilePath, replacing, write_file
+from memviz.support.files import FilePath, write_file
 from memviz.views.paper import parse_inches
 from memviz.views.plot.fitting import resized
 from memviz.views.plot.frame import NUMBERS
@@ -41,11 +42,13 @@ def save(
         raise unexpected(plot, "the Axes that a plot returned")
     require_choice("figure format", path.suffix.lower(), _METADATA)
     size = parse_inches(width), None if height is None else parse_inches(height)
-    with resized(figure, *size), replacing(path) as draft:
+    with resized(figure, *size):
         numbers = _numbers(figure)
         target = _place_for(numbers, path) if numbers else None
         metadata = _METADATA[path.suffix.lower()] | {"Keywords": _mark(numbers)}
-        figure.savefig(draft, dpi=_DOTS_AN_INCH, metadata=metadata)
+        image, kind = io.BytesIO(), path.suffix[1:].lower()
+        figure.savefig(image, format=kind, dpi=_DOTS_AN_INCH, metadata=metadata)
+    write_file(path, image.getvalue())
     if target:
         write_file(target, numbers)
     return path
