@@ -16,4 +16,7 @@ if ! uv=$(command -v uv); then
     uv=.uv/bin/uv
 fi
 rm -rf "$folder"
-exec "$uv" venv --python 3.11 --seed "$folder"
+"$uv" venv --python 3.11 --seed "$folder" || {
+    echo "uv could not get Python 3.11. Going on with $(python3 --version), in which MXNet does not run."
+    python3 -m venv --clear "$folder"
+}
