@@ -3,7 +3,7 @@
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from memviz.frameworks.mxnet.library import import_mxnet
@@ -16,14 +16,16 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
     return work(), time.perf_counter() - start
 
 
-def interleaved(works: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+def interleaved(
+    works: Sequence[Callable[[], object]], rounds: int, between: Callable[[], object] = int
+) -> list[float]:
     """The median seconds of each. They take turns, after one round to warm up."""
-    times = [[timed(work)[1] for work in works] for _ in range(rounds + 1)]
-    return [statistics.median(each) for each in zip(*times[1:], strict=True)]
-
-
-def median_seconds(work: Callable[[T], object], cases: Iterable[T]) -> float:
-    return statistics.median(timed(lambda case=case: work(case))[1] for case in cases)
+    times: list[list[float]] = [[] for _ in works]
+    for _ in range(rounds + 1):
+        for own, work in zip(times, works, strict=True):
+            between()
+            own.append(timed(work)[1])
+    return [statistics.median(each[1:]) for each in times]
 
 
 def simple_bind(symbol: Any, inputs: Mapping[str, Sequence[int]]) -> Any:

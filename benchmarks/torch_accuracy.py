@@ -35,7 +35,7 @@ def main(device: str = "cpu", autocast: str | None = None) -> None:
         for plan, model in ((mv.Plan(), case.module), (least, mv.apply(case.module, least))):
             measured = case.peak(model, dtype)
             error = mv.simulate(graph, plan).peak_bytes / measured - 1
-            cells += [f"{measured / 2**20:,.1f}", f"{error:+.1%}"]
+            cells += [f"{measured / 2**20:,.1f}", f"{error:+z.1%}"]
         row(name, *cells)
 
 

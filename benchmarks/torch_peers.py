@@ -19,14 +19,14 @@ from torch.utils.checkpoint import (
 from torch.utils.flop_counter import FlopCounterMode
 
 import memviz as mv
-from benchmarks.common import heading, row, timed
+from benchmarks.common import heading, interleaved, row
 from benchmarks.torch_trackers import compare_trackers
 from memviz.frameworks.torch.meters import peak_bytes
 
 MIB = 1 << 20
 COMPILE_BUDGETS = (0.5, 0.0)
 EXPORTED_SHARE = 0.7
-ROUNDS = 3
+ROUNDS = 7
 aten = torch.ops.aten
 PRODUCTS = [
     aten.mm.default,
@@ -71,11 +71,8 @@ class Subject(NamedTuple):
 
     def slowdowns(self, models: list[Any]) -> list[float]:
         """Against the plain step, all taking turns."""
-        rounds = [
-            [timed(partial(self.step, each))[1] for each in (self.module, *models)]
-            for _ in range(ROUNDS)
-        ]
-        plain, *others = map(min, zip(*rounds, strict=True))
+        steps = [partial(self.step, each) for each in (self.module, *models)]
+        plain, *others = interleaved(steps, ROUNDS)
         return [seconds / plain - 1 for seconds in others]
 
 
@@ -160,7 +157,7 @@ def compare(subject: Subject, backend: str) -> None:
 
     def weigh(model: Any) -> tuple[int, str]:
         extra = (subject.backward_flops(model) - plain_flops) / step_flops
-        return subject.peak(model), f"{extra:+.1%}"
+        return subject.peak(model), f"{extra:+z.1%}"
 
     def within(budget: int) -> mv.Plan:
         budget = max(budget, mv.simulate(graph, least).peak_bytes)
@@ -172,7 +169,7 @@ def compare(subject: Subject, backend: str) -> None:
 
     def alone(name: str, plan: mv.Plan, prepare: Any = None) -> None:
         peak, flops = weigh(model := prepare(plan) if prepare else mv.apply(subject.module, plan))
-        row(name, "", "", "", f"{peak / MIB:,.1f}", flops, f"{subject.slowdowns([model])[0]:+.0%}")
+        row(name, "", "", "", f"{peak / MIB:,.1f}", flops, f"{subject.slowdowns([model])[0]:+z.0%}")
 
     where = torch.cuda.get_device_name() if subject.device.type == "cuda" else "the CPU"
     heading(
@@ -193,7 +190,7 @@ def compare(subject: Subject, backend: str) -> None:
         theirs = weigh(peer)
         ours = weigh(planned := mv.apply(subject.module, within(theirs[0])))
         sides = zip((theirs, ours), subject.slowdowns([peer, planned]), strict=True)
-        cells = [(f"{peak / MIB:,.1f}", flops, f"{time:+.0%}") for (peak, flops), time in sides]
+        cells = [(f"{peak / MIB:,.1f}", flops, f"{time:+z.0%}") for (peak, flops), time in sides]
         row(name, *cells[0], *cells[1])
 
 

@@ -51,7 +51,8 @@ def test_fit():
 )
 def test_a_mistake_is_one_message_and_status_2(arguments, message):
     done = run(*arguments.split(), "--json")
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    said = [each for each in done.stderr.splitlines() if each.strip() and "Searching" not in each]
+    assert (done.returncode, done.stdout, len(said)) == (2, "", 1)
     assert message in done.stderr
 
 

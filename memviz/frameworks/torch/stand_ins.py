@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -137,6 +138,8 @@ def _in_loading_order(module: Any) -> Iterator[Any]:
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:
+    if type(value) in (dict, OrderedDict, set) and not value:  # as most of a module's are
+        return memo.setdefault(id(value), type(value)())
     try:
         return copy.deepcopy(value, memo)
     except Exception:  # a lock, a file or a process group is shared instead

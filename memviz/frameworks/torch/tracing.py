@@ -1,5 +1,6 @@
 """From a workload to its Graph, by running the step on fake tensors."""
 
+import gc
 import re
 import traceback
 import warnings
@@ -102,6 +103,9 @@ def _standing_in(step: ModuleStep, size: Point) -> Iterator[tuple[StandIns, Fake
         if step.workload.real:
             yield StandIns(step, size, real_on(step.device)), None
             return
+        if gc.isenabled():  # it would take a tenth of the time, and free cycles at random steps
+            gc.disable()
+            stack.callback(gc.enable)
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*(data pointer of FakeTensor|compiled without cuDNN)")
         if size != step.size:  # the user has not asked for it
