@@ -36,7 +36,8 @@ app = typer.Typer(
 
 
 def _option(flag: str, metavar: str | None, explanation: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=explanation, show_default=False)
+    # A file to write need not be readable, as a pipe shows.
+    return typer.Option(flag, metavar=metavar, help=explanation, show_default=False, readable=False)
 
 
 _MODEL_FORMS = (
