@@ -60,6 +60,29 @@ def point_at(explorer, right, down):
     return {"x": right * box["width"], "y": down * box["height"]}
 
 
+def test_a_large_graph_gets_its_tensors_back_under_the_pointer_and_a_length_is_typed(lab):
+    llama = mv.zoo.graph("torch:llama-3-8b-lora")
+    page = lab.run(
+        f"{START}\nmv.explore('resnet-1000')", f"mv.explore({llama.name!r})", height=1700
+    )
+    large, language = (page.locator(".memviz").nth(number) for number in range(2))
+    type_in(language.locator(".memviz-row input[type=number]"), "8192\n")
+    shows(language, mv.simulate(llama.at(length=8192)))
+
+    slider(large, "stage3").locator(".noUi-handle").press("End")
+    shows(
+        large,
+        mv.simulate(graph := mv.zoo.graph("resnet-1000"), mv.stage_plan(graph, {"stage3": 1})),
+    )
+    for nudge in range(60):
+        large.locator("canvas").hover(position=point_at(large, 0.3 + nudge / 1000, 0.85))
+        if large.locator(".memviz-tip").is_visible():
+            break
+        page.wait_for_timeout(500)
+    expect(large.locator(".memviz-tip")).to_contain_text("kept: needed until")
+    close(page)
+
+
 def test_dragging_a_slider_in_the_first_notebook_lowers_the_peak(lab):
     page, graph = lab.open("01-tour.ipynb"), mv.zoo.graph("resnet-200")
     for _ in range(7):  # down to the explorer

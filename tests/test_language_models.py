@@ -56,6 +56,7 @@ def test_the_longest_sequence_fits_in_a_sweep_and_the_next_does_not(lora):
 def test_the_fewest_cards_and_their_controls(full):
     mixed = full.at(master_weights=True)
     fit = mv.fit(mixed, CARD, sharding="fsdp", plan=mv.Plan())
+    assert "sharding unconfirmed" in repr(fit)
     table = mv.sweep.cards(mixed, [fit.cards - 1, fit.cards], capacity=CARD)
     assert (table["reserved_bytes"] <= fit.capacity.room(fit.graph)).tolist() == [False, True]
 

@@ -200,7 +200,9 @@ def _cpu_arithmetic(call: OperatorCall) -> Phases:
 
 
 def _cpu_gelu_backward(call: OperatorCall) -> Phases:
-    """oneDNN has the exact form alone."""
+    """oneDNN has the exact form alone. Without AVX-512 it takes any layout that both share."""
+    if not _HAS_AVX512 and call.args[0].stride() == call.args[1].stride():
+        return ()
     return _strided_inputs(call) if call.kwargs.get("approximate", "none") == "none" else ()
 
 
