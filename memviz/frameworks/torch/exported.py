@@ -37,6 +37,8 @@ COMPARES_RUNS = True
 COSTLY = re.compile("")
 """The kinds of operator that `KEPT` counts."""
 _WRAPS_OTHERS = torch._C.DispatchKey.Python
+_past_policies = torch._C._DisableTorchDispatch
+"""A policy costs some Python for each operator that it sees."""
 
 
 def add_checkpoints(model: Any) -> Any:
@@ -213,7 +215,9 @@ class _Past:
         finally:
             for step in present:
                 step()
-            if not _agree(self.samples, samples):
+            with _past_policies():
+                is_same = _agree(self.samples, samples)
+            if not is_same:
                 warnings.warn(
                     f"{self.name} gave other values when it ran again, so its gradients are wrong. "
                     "It depends on state that is not put back. Take it out of SEGMENTS.",
@@ -276,7 +280,8 @@ def _sampling(samples: list[Any]) -> Iterator[None]:
             is_own = is_dense and not torch._C._dispatch_keys(tensor).has(_WRAPS_OTHERS)
             if COMPARES_RUNS and is_own and tensor.grad_fn is not None:
                 places = tuple(slice(n // 4, None, max(n // 2, 1)) for n in tensor.shape)
-                samples.append(tensor.detach()[places].clone().flatten())
+                with _past_policies():
+                    samples.append(tensor.detach()[places].clone().flatten())
         return pack(tensor)
 
     with torch.autograd.graph.saved_tensors_hooks(sampled, unpack):
