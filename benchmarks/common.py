@@ -1,7 +1,9 @@
 """Timing, binding and printing."""
 
+import ctypes
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -9,6 +11,16 @@ from typing import Any, TypeVar
 from memviz.frameworks.mxnet.library import import_mxnet
 
 T = TypeVar("T")
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """As a GPU's allocator does. Otherwise page faults add up to a tenth to a step, at random."""
+    if sys.platform == "linux":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_MMAP_MAX, 0)
 
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:

@@ -23,7 +23,7 @@ def seconds(code: str, cache: str) -> float:
     ]
 
 
-heading("In a new process", "With no cache", "After `memviz lab`", "Later", "Ratio of the two")
+heading("In a new process", "With no cache", "After `memviz lab`", "Later", "First to later")
 for name, code in FIRSTS.items():
     with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryDirectory() as filled:
         cold, ahead = seconds(code, empty), seconds(AHEAD, filled)

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import (
 from torch.utils.flop_counter import FlopCounterMode
 
 import memviz as mv
-from benchmarks.common import heading, interleaved, row
+from benchmarks.common import heading, interleaved, keep_freed_memory, row
 from benchmarks.torch_trackers import compare_trackers
 from memviz.frameworks.torch.meters import peak_bytes
 
@@ -201,6 +201,7 @@ def main(
     device: str = "cpu",
     backend: Annotated[str, typer.Option(help="Of torch.compile, or none.")] = "inductor",
 ) -> None:
+    keep_freed_memory()
     subjects = {"resnet50": resnet50, "gpt2": gpt2, "llama": llama}
     for name in names or (*subjects, "trackers"):
         if name == "trackers":
