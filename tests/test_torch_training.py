@@ -181,6 +181,15 @@ def test_the_planned_module_shares_the_state_and_the_original_is_untouched():
         assert case._replace(module=twin).peak() == case.peak(planned) < 0.6 * plain
 
 
+def test_a_generated_method_belongs_to_no_package():
+    exec("def describe(self): return 'generated'", members := {})
+    module = type("Generated", (nn.Sequential,), members)(nn.Linear(8, 8), nn.GELU(), nn.Tanh())
+    planned = mv.apply(module, everything(mv.trace(module, (x := torch.randn(4, 8),))))
+    assert planned.describe() == "generated"
+    gradients = (torch.autograd.grad(each(x).sum(), module[0].weight) for each in (planned, module))
+    assert torch.equal(*(each for (each,) in gradients))
+
+
 def test_a_forward_pass_without_backward_leaves_nothing_behind():
     case = residual(8, 32)
     planned = mv.apply(case.module, mv.module_plan(trace(case)))

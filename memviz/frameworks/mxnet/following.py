@@ -147,7 +147,7 @@ def doubt(block: Any) -> str:
     """A block whose Python may do one thing with arrays and another with symbols."""
     for each in running_blocks(block):
         method = getattr(each, "hybrid_forward", None)
-        is_users = method and not method.__module__.startswith("mxnet.")
+        is_users = method and not str(method.__module__).startswith("mxnet.")
         names = set(getattr(getattr(method, "__code__", None), "co_names", ()))
         if is_users and not is_hybridized(each) and names & _TELL_ARRAYS_FROM_SYMBOLS:
             return str(each.name)

@@ -107,7 +107,7 @@ def _own_methods(base: Any, children: frozenset[str]) -> Iterator[tuple[str, boo
         named = getattr(inspect.unwrap(method), "__code__", method.__code__).co_names
         if not children.isdisjoint(named):
             yield name, not any("backward" in each for each in named)
-        elif method.__module__.partition(".")[0] == package != "torch":
+        elif str(method.__module__).partition(".")[0] == package != "torch":
             yield name, False
 
 
