@@ -342,6 +342,13 @@ def test_a_block_that_tells_arrays_from_symbols_is_warned_of():
         mv.apply(Telling(), mv.Plan())(mx.nd.ones(SHAPE))
 
 
+def test_a_generated_hybrid_forward_belongs_to_no_package():
+    exec("def hybrid_forward(self, _, x): return x.exp()", members := {})
+    block, x = type("Generated", (gluon.HybridBlock,), members)(), mx.nd.ones(SHAPE)
+    with autograd.record():
+        np.testing.assert_array_equal(mv.apply(block, mv.Plan())(x).asnumpy(), x.exp().asnumpy())
+
+
 def test_a_plan_for_another_block_is_refused_at_once(plan):
     with pytest.raises(mv.PlanError, match="3 Convolution where this one has 0"):
         mv.apply(nn.Dense(3), plan)

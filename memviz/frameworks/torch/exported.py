@@ -37,8 +37,6 @@ COMPARES_RUNS = True
 COSTLY = re.compile("")
 """The kinds of operator that `KEPT` counts."""
 _WRAPS_OTHERS = torch._C.DispatchKey.Python
-_past_policies = torch._C._DisableTorchDispatch
-"""A policy costs some Python for each operator that it sees."""
 
 
 def add_checkpoints(model: Any) -> Any:
@@ -215,7 +213,7 @@ class _Past:
         finally:
             for step in present:
                 step()
-            with _past_policies():
+            with torch._C._DisableTorchDispatch():  # a policy costs Python for each operator
                 is_same = _agree(self.samples, samples)
             if not is_same:
                 warnings.warn(
@@ -280,7 +278,7 @@ def _sampling(samples: list[Any]) -> Iterator[None]:
             is_own = is_dense and not torch._C._dispatch_keys(tensor).has(_WRAPS_OTHERS)
             if COMPARES_RUNS and is_own and tensor.grad_fn is not None:
                 places = tuple(slice(n // 4, None, max(n // 2, 1)) for n in tensor.shape)
-                with _past_policies():
+                with torch._C._DisableTorchDispatch():
                     samples.append(tensor.detach()[places].clone().flatten())
         return pack(tensor)
 
