@@ -5,7 +5,9 @@ import json
 import sys
 import warnings
 from contextlib import contextmanager
+from time import sleep
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -86,7 +88,8 @@ class Setup(NamedTuple):
             code["add_checkpoints"](model)
         model = mv.apply(model, plan) if self.plan == "applied" else model
         if self.engine == "ddp":
-            model = nn.parallel.DistributedDataParallel(model)
+            # gloo's thread may be the one to free the broadcast's copy, which the profiler misses.
+            model = nn.parallel.DistributedDataParallel(model, init_sync=False)
             if dist.get_backend() == "fake":  # whose sums give no result
                 model.register_comm_hook(None, noop_hook)
             return model
@@ -155,6 +158,13 @@ def fake_group(cards):
         dist.destroy_process_group()
 
 
+def _wait_until_let_go(work, wait=dist.Work.wait):
+    """gloo's thread holds the tensors a moment longer, and the profiler misses what it frees."""
+    is_done = wait(work)
+    sleep(0.02)
+    return is_done
+
+
 def _on_two_ranks():
     found = {"peaks": {}, "same": {}}
     for name, setup in {
@@ -162,7 +172,8 @@ def _on_two_ranks():
         "fsdp, mostly weights": Setup(),
         "ddp": Setup("ddp", batch=4),
     }.items():
-        found["peaks"][name] = setup.peaks()
+        with patch.object(dist.Work, "wait", _wait_until_let_go):
+            found["peaks"][name] = setup.peaks()
     for name, setup in {
         "dropout": Setup(model={"width": 32, "dropout": 0.2, "tied": True}, batch=16),
         "mixed and frozen": Setup(model={"width": 32, "frozen": True}, batch=16, policy=MIXED),
