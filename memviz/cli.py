@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -23,7 +24,13 @@ from memviz.core.workload import OPTIONS, Option, Workload
 from memviz.frameworks import dispatch
 from memviz.simulation.profile import Profile
 from memviz.support.errors import MemvizError, UsageError
-from memviz.support.files import standard_stream, write_file
+from memviz.support.files import (
+    FilePath,
+    require_replaceable,
+    same_file,
+    standard_stream,
+    write_file,
+)
 from memviz.support.units import Shape, format_size, parse_shape
 
 app = typer.Typer(
@@ -92,10 +99,19 @@ class Subject:
         """Those that were given, and so come before the ones that a plan was saved with."""
         return {name: self.options[name] for name in SIZES if name in self.options}
 
-    def protect(self, out: Path | None) -> None:
-        own = (Path(self.model + ending).resolve() for ending in ("", "-symbol.json"))
-        if out and out.resolve() in own:
-            raise UsageError(f"That would replace the model {out}. Choose another name.")
+    def protect(self, outputs: dict[str, Path | None]) -> None:
+        """Refuse, before the long work, a file to save that would replace what it must not."""
+        given: list[FilePath | None] = [self.model, f"{self.model}-symbol.json", self.plan_file]
+        taken = [each for each in given if each and os.path.isfile(os.path.expanduser(each))]
+        for kind, path in outputs.items():
+            if path is None or standard_stream(path):
+                continue
+            if any(same_file(path, each) for each in taken):
+                raise UsageError(
+                    f"{path} is an input of this command, or its other output. Choose another name."
+                )
+            require_replaceable(path, kind)
+            taken.append(path)
 
     def _inputs(self) -> dict[str, Shape] | None:
         parts = [given.rpartition("=") for given in self.shapes or ()]
@@ -124,7 +140,6 @@ def _model_command(function: Callable[..., Answer]) -> None:
             if (value := arguments.pop(flag.name)) not in (None, [])
         }
         subject = Subject(options, **{each.name: arguments.pop(each.name) for each in shared})
-        subject.protect(arguments.get("out"))
         with redirect_stdout(sys.stderr):  # a user's model may print
             answer = function(subject, **arguments)
         saved = (each for each in arguments.values() if isinstance(each, Path))
@@ -158,8 +173,8 @@ def report(
     html: Annotated[Path | None, _option("--html", "FILE", "Save a page to explore.")] = None,
 ) -> Answer:
     """Predict one step's memory."""
+    subject.protect({"page": html})
     if html:
-        subject.protect(html)
         mv.explore(subject.graph, plan=subject.plan, **subject.sizes).save_html(html)
     profile = mv.simulate(subject.graph, subject.plan)
     stages = mv.layers(subject.graph, subject.plan, by="stage")
@@ -177,6 +192,7 @@ def plan(
     save_symbol: SymbolOut = None,
 ) -> Answer:
     """Find the least recomputation within a budget or, without one, the least memory."""
+    subject.protect({"plan": out, "symbol file": save_symbol})
     if save_symbol:
         dispatch.framework_of(subject.workload)
     graph, start = subject.graph, [subject.plan] if subject.plan else []
@@ -208,6 +224,7 @@ def measure(
     out: Annotated[Path | None, _option("--out", "FILE", "Save the measurement.")] = None,
 ) -> Answer:
     """Train for real, with and without the plan, and compare with the prediction."""
+    subject.protect({"measurement": out})
     result = mv.measure(subject.workload, plan=subject.plan, steps=steps)
     if out:
         result.save(out)
@@ -230,6 +247,7 @@ def fit(
     out: PlanOut = None,
 ) -> Answer:
     """Find the largest batch, longest sequence or fewest cards, with and without a plan."""
+    subject.protect({"plan": out})
     sharding: dict[str, Any] = {name: subject.options.get(name) for name in ("sharding", "cards")}
     found = mv.fit(
         subject.graph if subject.model in zoo.names() else subject.workload,

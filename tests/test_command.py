@@ -101,12 +101,12 @@ def test_notebooks_are_renewed_unless_they_were_edited(tmp_path, monkeypatch):
     monkeypatch.setattr(lab, "bundled", lambda _: shipped)
     for release in ("old", "new", "new"):
         for name in "abc":
-            (shipped / f"{name}.ipynb").write_text(release)
+            (shipped / f"{name}.ipynb").write_text(f"{{\n{release}")
         edited, untouched, deleted = lab.hand_out_notebooks(tmp_path / "work")
         if release == "old":
             edited.write_text("mine")
             deleted.unlink()
-    assert [each.read_text() for each in (edited, untouched, deleted)] == ["mine", "new", "new"]
+    assert [each.read_text() for each in (edited, untouched, deleted)] == ["mine", *["{\nnew"] * 2]
 
 
 @pytest.mark.slow

@@ -34,9 +34,9 @@ def test_samples_of_each_version_open_whole(tmp_path, version):
     assert result.status == "ok"
     assert result.planned.predicted_timeline == (profile.iteration if version > 2 else None)
     for (kind, path), loaded in zip(paths.items(), opened.values(), strict=True):
-        loaded.save(tmp_path / "again.json")
-        assert type(loaded).load(tmp_path / "again.json") == loaded
-        again, sample = (json.loads(each.read_text()) for each in (tmp_path / "again.json", path))
+        loaded.save(copy := tmp_path / path.name)
+        assert type(loaded).load(copy) == loaded
+        again, sample = (json.loads(each.read_text()) for each in (copy, path))
         assert sample["version"] == version
         assert leaves(sample[kind]).items() <= leaves(again[kind]).items()
 

@@ -1,8 +1,9 @@
-"""Reading files as people save them, and writing them whole or not at all."""
+"""Reading files as people save them, and writing them whole and only over their own kind."""
 
 import gzip
 import json
 import os
+import re
 import secrets
 import shutil
 import sys
@@ -34,6 +35,16 @@ _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
     b"<": "an HTML or XML page; if it was downloaded, fetch the raw file",
 }
+_OWN_OUTPUTS = {
+    **{kind: rb'\{\s*"format":\s*"memviz-%b"' % kind.encode() for kind in FORMAT_VERSIONS},
+    "symbol file": rb'\{"nodes":\[\{"op":(?!.*"node_row_ptr")',  # MXNet's own have that key
+    "checkpoint code": rb'"""Checkpointing with PyTorch alone',
+    "page": rb'<!doctype html>.*<main class="memviz">',
+    "figure": rb"(%PDF-1.4\n%\xac\xdc|\x89PNG|<\?xml).*memviz-numbers-",
+    "LaTeX table": rb"(% To fit [^\n]*\n)?(\{\\fontsize[^\n]*\n)?\\begin\{tabular\}",
+    "table": rb"[\w ,]*bytes\b",
+}
+"""How each kind of file that memviz writes begins."""
 
 
 def bundled(folder: str) -> Path:
@@ -60,7 +71,35 @@ def replacing(path: FilePath) -> Iterator[Path]:
         raise _unwritable(path, error) from None
 
 
+def kind_of(content: bytes) -> str:
+    """What bears no mark of ours, such as a table without bytes, goes by its first line."""
+    kinds = (kind for kind, start in _OWN_OUTPUTS.items() if re.match(start, content, re.DOTALL))
+    return next(kinds, None) or repr(content.partition(b"\n")[0].strip())
+
+
+def require_replaceable(path: FilePath, kind: str) -> None:
+    """An output takes the place of nothing but an earlier output of its kind, or an empty file."""
+    target = os.path.expanduser(path)
+    if not os.path.exists(target) or standard_stream(path) or _is_pipe_or_device(path):
+        return
+    try:
+        with open(target, "rb") as file:
+            source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_START) else file
+            earlier = source.read(MOST_FILE_BYTES)
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        earlier = _GZIP_START
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    if earlier and kind_of(earlier) != kind:
+        what = kind if kind in _OWN_OUTPUTS else "file of this kind"
+        raise FileError(
+            f"{path} exists, and is no {what} that memviz saved. Choose another name, or delete "
+            "it first."
+        )
+
+
 def write_file(path: FilePath, content: bytes) -> None:
+    require_replaceable(path, kind_of(content))
     if Path(path).suffix == ".gz":
         content = gzip.compress(content, mtime=0)
     if (stream := standard_stream(path)) is None and not _is_pipe_or_device(path):
@@ -83,6 +122,12 @@ def standard_stream(path: FilePath) -> int | None:
             if status.st_ino and os.path.samestat(status, os.fstat(number)):
                 return number
     return None
+
+
+def same_file(one: FilePath, other: FilePath) -> bool:
+    """Through links of either kind. Neither need exist yet."""
+    one, other = (os.path.realpath(os.path.expanduser(each)) for each in (one, other))
+    return os.path.samefile(one, other) if all(map(os.path.exists, (one, other))) else one == other
 
 
 def _is_pipe_or_device(path: FilePath) -> bool:

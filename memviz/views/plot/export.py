@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from memviz.support.errors import LayoutWarning, require_choice, warn
-from memviz.support.files import FilePath, write_file
+from memviz.support.files import FilePath, replacing, write_file
 from memviz.views.paper import parse_inches
 from memviz.views.plot.fitting import resized
 from memviz.views.plot.frame import NUMBERS
@@ -50,7 +50,8 @@ def save(
         figure.savefig(image, format=kind, dpi=_DOTS_AN_INCH, metadata=metadata)
     write_file(path, image.getvalue())
     if target:
-        write_file(target, numbers)
+        with replacing(target) as draft:  # the earlier figure has vouched for it
+            draft.write_bytes(numbers)
     return path
 
 
