@@ -35,7 +35,8 @@ Explain = Callable[[Exception], str]
 _KILLED = -9
 """The status after SIGKILL, which Windows has no name for."""
 _MOST_IDLE_BYTES = 512 << 20
-"""MXNet grows with every bind."""
+"""Beside its libraries. MXNet grows with every bind."""
+_MOST_IDLE_CHILDREN = 3
 _OUT_OF_MEMORY = re.compile(
     r"(?i)out of memory|MemoryError|Exhausted|(fail(ed)? to|can't) alloc|bad_alloc|ALLOC_FAILED"
 )
@@ -142,7 +143,8 @@ class _Child:
             process.stdin.flush()
             while (answer := pickle.load(process.stdout))[0] == "item":
                 yield answer[1]
-            is_small = psutil.Process(process.pid).memory_info().rss < _MOST_IDLE_BYTES
+            memory = psutil.Process(process.pid).memory_info()
+            is_small = memory.rss - getattr(memory, "shared", 0) < _MOST_IDLE_BYTES
         except (EOFError, OSError, pickle.UnpicklingError, psutil.Error):
             status = process.wait()
             if time.monotonic() >= deadline:
@@ -186,6 +188,8 @@ def stream(
     finally:
         if shared and child.is_sound:
             _idle[purpose] = child
+            for oldest in list(_idle)[:-_MOST_IDLE_CHILDREN]:
+                _idle.pop(oldest, None)
         else:
             child.end()
 

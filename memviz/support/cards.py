@@ -9,6 +9,9 @@ from memviz.support.errors import UsageError, suggestion
 from memviz.support.files import bundled, read_json
 from memviz.support.units import MIB
 
+STAND_IN_MARK = " (stand-in, not a GPU)"
+"""Follows the card's name in all that the stand-in for CUDA says of itself."""
+USUAL_CONTEXT_MIB = 768
 _USUAL_USABLE_SHARE = 0.975
 """Assumed where no source has the figure. The others' shares are 97 to 100%."""
 _SIZE = re.compile(r"(?i)(?<![a-z\d])(\d+) ?gi?b?\b")
@@ -19,6 +22,7 @@ class Card(msgspec.Struct, frozen=True):
     prints: tuple[str, ...]
     architecture: str
     capability: tuple[int, int]
+    multiprocessors: int
     mib: int
     source: str
     usable_mib: int | None = None
@@ -29,6 +33,11 @@ class Card(msgspec.Struct, frozen=True):
     def usable_bytes(self) -> int:
         """What the driver leaves to CUDA."""
         return (self.usable_mib or int(_USUAL_USABLE_SHARE * self.mib)) * MIB
+
+    @property
+    def context_bytes(self) -> int:
+        """Of that, what a process's CUDA context takes."""
+        return (self.context_mib or USUAL_CONTEXT_MIB) * MIB
 
 
 @cache

@@ -24,9 +24,14 @@ for _ in range(20):  # a worker may write until it learns that its parent has go
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    (root := _root(os.getpid())).mkdir(mode=0o700, exist_ok=True)  # old ones get cleared away
-    with tempfile.TemporaryDirectory(dir=root, ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(dir=lasting_folder(), ignore_cleanup_errors=True) as folder:
         yield Path(folder)
+
+
+def lasting_folder() -> Path:
+    """One that stays for as long as this process."""
+    (root := _root(os.getpid())).mkdir(mode=0o700, exist_ok=True)  # old ones get cleared away
+    return root
 
 
 @cache
