@@ -15,7 +15,7 @@ from torch_quirks import LOOPS, NEED_A_REAL_RUN, QUIRKS, network, offloading, ou
 
 import memviz as mv
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "error::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 REFUSED = {
     "renormalised": "uses 1.inner.weight, which the step changes",
@@ -173,9 +173,9 @@ class Counted(Up):
         return super().forward(x * Up.calls, *rest)
 
 
-def test_state_that_is_not_put_back_is_noticed_and_named():
+def test_state_that_is_not_put_back_stops_the_step_and_is_named():
     graph = mv.trace(model := Decoder(Counted), (x := torch.randn(64, 8),))
-    with pytest.warns(RuntimeWarning, match=r"up\.\d gave other values when it ran again"):
+    with pytest.raises(RuntimeError, match=r"up\.\d gave other values when it ran again"):
         exported(graph, mv.module_plan(graph))(model)(x).sum().backward()
 
 

@@ -74,13 +74,13 @@ def _as_checkpoints(tree: ModuleTree, profile: Profile) -> Profile:
 
 
 def _template() -> str:
-    """`exported.py`, with the one module of ours that it imports joined to it."""
-    ours, shared = (
+    """`exported.py`, with the modules of ours that it imports joined to it."""
+    sources = [
         files("memviz.frameworks").joinpath(name).read_text(encoding="utf-8")
-        for name in ("torch/exported.py", "python_state.py")
-    )
-    introduction, *_, code = _IMPORTS.split(ours)
-    lines = {*"".join(_IMPORTS.findall(ours + shared)).splitlines()} - {""}
+        for name in ("torch/exported.py", "torch/checksums.py", "python_state.py")
+    ]
+    introduction = _IMPORTS.split(sources[0])[0]
+    lines = {*"".join(_IMPORTS.findall("".join(sources))).splitlines()} - {""}
     others = (line for line in lines if "memviz" not in line)
     imports = sorted(others, key=lambda line: (line.startswith("from"), line))
-    return "\n".join([introduction, *imports, "", code, _IMPORTS.split(shared)[-1]])
+    return "\n".join([introduction, *imports, "", *(_IMPORTS.split(each)[-1] for each in sources)])

@@ -2,13 +2,12 @@
 
 Each segment runs again during backward. It then finds its arguments, its modules' attributes,
 buffers, hooks and modes, and the random states, as they were the first time, and what it does to
-them is taken back. If it still gives other values, a warning names it.
+them is taken back. If its weights have changed, or it gives other values, an error names it.
 
 It works under `torch.compile`, with `fullgraph=True` too, and before or after `fully_shard`.
 """
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -23,6 +22,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 from torch.utils.checkpoint import create_selective_checkpoint_contexts as _selective_contexts
 
 from memviz.frameworks.python_state import noted, reachable
+from memviz.frameworks.torch.checksums import Checksum, Span, require_zero, span_of
 
 SEGMENTS: list[list[str]] = []
 """Each is a module, or several that follow each other in a Sequential."""
@@ -31,9 +31,9 @@ KEPT: dict[str, tuple[str, ...]] = {}
 READ_FROM_OUTSIDE: list[str] = []
 """Segments that are given the model's inputs or buffers, which may change before backward."""
 LARGE_FROZEN_BYTES = 1 << 20
-"""Larger frozen weights are taken as unchanged until backward, as trainable ones are."""
+"""Larger frozen weights are not copied. Like trainable ones, they must not change until backward."""
 COMPARES_RUNS = True
-"""It looks at a few values of each saved tensor, and so waits for a GPU once in each segment."""
+"""Whether a few values of each saved tensor are compared between a segment's two runs."""
 COSTLY = re.compile("")
 """The kinds of operator that `KEPT` counts."""
 _WRAPS_OTHERS = torch._C.DispatchKey.Python
@@ -178,15 +178,18 @@ def _in_turn(calls: list[Any], args: Any, kwargs: Any) -> Any:
 class _Past:
     """All that a segment's first run depends on, beside the tensors that it is given."""
 
-    def __init__(self, name: str, roots: list[Any], arguments: Iterable[Any]) -> None:
+    def __init__(self, name: str, roots: list[Any], arguments: tuple[Any, ...]) -> None:
         objects = (each for each in arguments if not isinstance(each, torch.Tensor))
         things = reachable([*_attributes(roots), *objects])
-        self.name, self.tensors = name, list(filter(is_copied, tensors_of(*roots)))
+        own = tensors_of(*roots)
+        self.name, self.tensors = name, list(filter(is_copied, own))
         self.things = [each for each in things if not isinstance(each, torch.Tensor | tuple)]
         self.samples: list[Any] = []
         self.put_back = self._now(_without_graph)
-        weights = (each for root in roots for each in root.parameters() if not is_copied(each))
-        self.versions = [(each, each._version) for each in weights]
+        weights = [each for root in roots for each in root.parameters()]
+        weights += filter(_is_weight, (*own, *arguments))
+        uncopied = {id(each): each for each in weights if not is_copied(each)}
+        self.weights = [_Weight(each) for each in uncopied.values()]
 
     def _now(self, held: Callable[[Any], Any] = lambda item: item) -> list[Callable[[], object]]:
         storages = dict.fromkeys(each.untyped_storage() for each in self.tensors)
@@ -199,11 +202,13 @@ class _Past:
 
     @contextmanager
     def again(self) -> Iterator[None]:
-        if any(weight._version != then for weight, then in self.versions):
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a weight of {self.name}. Call backward before changing it."
-            )
+        changed = RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: a weight of {self.name}. This step's gradients are not to be used. Call "
+            "backward before changing weights, or take that module out of SEGMENTS."
+        )
+        for weight in self.weights:
+            weight.require_same(changed)
         present, samples = self._now(), list[Any]()
         for step in self.put_back:
             step()
@@ -213,15 +218,48 @@ class _Past:
         finally:
             for step in present:
                 step()
+            differs = RuntimeError(
+                f"{self.name} gave other values when it ran again, so this step's gradients are "
+                "not to be used. It depends on state that is not put back. Take it out of SEGMENTS."
+            )
             with torch._C._DisableTorchDispatch():  # a policy costs Python for each operator
-                is_same = _agree(self.samples, samples)
-            if not is_same:
-                warnings.warn(
-                    f"{self.name} gave other values when it ran again, so its gradients are wrong. "
-                    "It depends on state that is not put back. Take it out of SEGMENTS.",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
+                _require_agreement(self.samples, samples, differs)
+
+
+class _Weight:
+    """As it was in the first run."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor, self.version = tensor, tensor._version
+        self.checksums = [Checksum(*each) for each in _bytes_of(tensor)]
+
+    def require_same(self, error: Exception) -> None:
+        if self.tensor._version != self.version:
+            raise error
+        for checksum, (storage, span) in zip(self.checksums, _bytes_of(self.tensor), strict=False):
+            checksum.require_same(storage, span, error)
+
+
+def _is_weight(value: Any) -> bool:
+    """Or a view of one."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    whole = value if value._base is None else value._base
+    return isinstance(whole, torch.nn.Parameter) or bool(whole.is_leaf and whole.requires_grad)
+
+
+def _bytes_of(tensor: Any) -> Iterator[tuple[Any, "Span"]]:
+    if hasattr(tensor, "__tensor_flatten__"):  # a sharded or quantized one holds other tensors
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(part := getattr(tensor, name), torch.Tensor):
+                yield from _bytes_of(part)
+    elif not torch.nn.parameter.is_lazy(tensor) and _has_own_bytes(tensor):
+        yield tensor.untyped_storage(), span_of(tensor)
+
+
+def _has_own_bytes(tensor: Any) -> bool:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and not torch._C._dispatch_keys(tensor).has(_WRAPS_OTHERS)
 
 
 _SETTINGS = [
@@ -274,9 +312,7 @@ def _sampling(samples: list[Any]) -> Iterator[None]:
 
     def sampled(tensor: Any) -> Any:
         with torch._C.DisableTorchFunction():  # a second run may not get the subclass again
-            is_dense = tensor.layout is torch.strided and not tensor.is_nested
-            is_own = is_dense and not torch._C._dispatch_keys(tensor).has(_WRAPS_OTHERS)
-            if COMPARES_RUNS and is_own and tensor.grad_fn is not None:
+            if COMPARES_RUNS and tensor.grad_fn is not None and _has_own_bytes(tensor):
                 places = tuple(slice(n // 4, None, max(n // 2, 1)) for n in tensor.shape)
                 with torch._C._DisableTorchDispatch():
                     samples.append(tensor.detach()[places].clone().flatten())
@@ -286,13 +322,14 @@ def _sampling(samples: list[Any]) -> Iterator[None]:
         yield
 
 
-def _agree(first: list[Any], second: list[Any]) -> bool:
+def _require_agreement(first: list[Any], second: list[Any], error: Exception) -> None:
     """Within rounding, since some kernels sum in any order."""
     verdicts = []
     for one, other in zip(first, second, strict=False):
         if one.shape != other.shape or one.dtype != other.dtype:
-            return False
+            raise error
         if one.numel():
             allowed = max(1e-4, 8 * torch.finfo(one.dtype).eps) * one.abs().max()
             verdicts.append(((one - other).abs().max() > allowed).to(first[0].device))
-    return not verdicts or not torch.stack(verdicts).any()
+    if verdicts:
+        require_zero(torch.stack(verdicts).sum(), error)

@@ -42,6 +42,10 @@ def present_hooks() -> Hooks | None:
     return Hooks(*found) if found else None
 
 
+def is_checkpoints(hooks: Hooks | None) -> bool:
+    return bool(hooks and getattr(hooks.pack, "__module__", "") == "torch.utils.checkpoint")
+
+
 def inside_transform() -> bool:
     """Whether this is a call from `torch.func`, or from elsewhere that forbids hooks."""
     is_wrapped = torch._C._functorch.peek_interpreter_stack() is not None

@@ -10,7 +10,7 @@ import torch
 
 from memviz.core.plan import Plan
 from memviz.frameworks.torch.departures import PassRecord, missing_from
-from memviz.frameworks.torch.hooks import inside_transform, present_hooks
+from memviz.frameworks.torch.hooks import inside_transform, is_checkpoints, present_hooks
 from memviz.frameworks.torch.replay import Replay
 from memviz.frameworks.torch.scope import (
     Scope,
@@ -154,8 +154,7 @@ class _Watch:
 
 def _may_replay() -> bool:
     """Not under a checkpoint, in either of its runs: they must save the same tensors."""
-    hooks = present_hooks()
-    is_checkpointed = hooks and getattr(hooks.pack, "__module__", "") == "torch.utils.checkpoint"
+    is_checkpointed = is_checkpoints(present_hooks())
     return torch.is_grad_enabled() and not is_checkpointed and not inside_transform()
 
 

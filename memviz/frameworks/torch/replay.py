@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from memviz.frameworks.torch import fsdp, operators, saved
+from memviz.frameworks.torch.checksums import span_of
 from memviz.frameworks.torch.hooks import (
     Hooks,
     QuickMode,
@@ -247,6 +248,8 @@ class Replay(QuickMode):
             value = self._offered(Content(storage), tensor.dtype)
         else:
             value, layout = self._value_of(tensor, address), Layout.of(tensor)
+            if address in self._trusted:
+                value.watch(span_of(tensor))
         if value not in recipe.sources:
             recipe.sources.append(value)
         return TensorArgument(recipe.sources.index(value), layout)

@@ -1,4 +1,4 @@
-"""The bytes behind tensors: which of them can be followed, and which may be taken as unchanged."""
+"""The bytes behind tensors: which of them can be followed, and which need no copy."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -83,10 +83,10 @@ def private_copy(tensor: Any) -> tuple[Any, Layout]:
 
 
 class Trusted:
-    """The storages from outside a pass that are taken as unchanged until its backward.
+    """The storages from outside a pass that are not copied: a change to one stops the step.
 
-    They are the trainable weights, and large frozen ones that autograd itself has saved. Version
-    counters cannot vouch for the rest: `.data`, NumPy and BatchNorm do not advance them.
+    They are the trainable weights, and large frozen ones that autograd itself has saved. The rest,
+    such as inputs and buffers, may change before backward in an ordinary loop.
     """
 
     def __init__(self, modules: Iterable[Any]) -> None:

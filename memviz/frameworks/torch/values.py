@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from memviz.frameworks.torch.hooks import Hooks
+from memviz.frameworks.torch.checksums import Checksum, Span
+from memviz.frameworks.torch.hooks import Hooks, is_checkpoints
 from memviz.frameworks.torch.operators import tensors_in
 from memviz.frameworks.torch.storages import Layout
-from memviz.support.errors import PlanError
+from memviz.support.errors import MemvizError, PlanError
 
 _GETTERS, _SETTERS = zip(
     (torch.get_default_dtype, torch.set_default_dtype),
@@ -36,6 +37,21 @@ _GETTERS, _SETTERS = zip(
 )
 """Of the global settings that change what an operator gives."""
 
+_WEIGHT_CHANGED = (
+    "A weight of {} has changed since the forward pass (an optimizer's step, `.data` or NumPy), so "
+    "that operator cannot run again, and this step's gradients are not to be used. Call backward "
+    "before changing weights, or plan with `keep=` for that layer."
+)
+_LOSSY_HOOKS = (
+    "The saved-tensor hooks around the model gave back other values for an input of {}, so that "
+    "operator cannot run again, and this step's gradients are not to be used. Under a plan, use "
+    "hooks that lose nothing, such as `save_on_cpu`."
+)
+
+
+class ChangedError(MemvizError, RuntimeError):
+    """What a second run needs is no longer as it was, so the gradients would be wrong."""
+
 
 def _settings() -> list[Any]:
     return list(map(call, _GETTERS))
@@ -53,23 +69,40 @@ class Content:
     """In place of the storage, while the user's hooks have it."""
     is_blank: bool = False
     version: int | None = None
+    checksums: dict[Span, Checksum] | None = None
+    """Of the parts that recipes read, where others could change them unseen."""
+    checked_in: int | None = None
+    """The last backward pass that has compared those."""
+
+    def watch(self, span: Span) -> None:
+        self.checksums = self.checksums or {}
+        if span not in self.checksums:
+            self.checksums[span] = Checksum(self.storage, span)
 
     def hand_to(self, hooks: Hooks, dtype: Any) -> None:
         length = self.storage.nbytes() // dtype.itemsize
+        if not is_checkpoints(hooks):  # a checkpoint's second run may round otherwise
+            self.watch((0, length * dtype.itemsize))
         packed = hooks.pack(Layout(dtype, 0, (length,), (1,)).over(self.storage))
         self.storage, self.witness, self.unpack = None, None, partial(hooks.unpack, packed)
 
     def detach_from(self, storage: Any) -> None:
         """Go on with a private copy of it."""
         self.storage, self.witness, self.unpack = storage.clone(), None, None
+        self.checksums = None
 
-    def unchanged(self, what: str) -> Any:
-        """The storage, unless it was written to after the forward pass."""
+    def unchanged(self, reader: str) -> Any:
+        """The storage, unless it has changed since that operator first read it."""
         if self.witness is not None and self.version is not None:
-            require_version(self.witness, self.version, what)
-        if self.unpack is not None:
+            require_version(self.witness, self.version, f"an input of {reader}")
+        if is_from_hooks := self.unpack is not None:
             flat, self.unpack = self.unpack().contiguous(), None
             self.storage = (flat.clone() if flat.storage_offset() else flat).untyped_storage()
+        if self.checksums and self.checked_in != (present := torch._C._current_graph_task_id()):
+            error = ChangedError((_LOSSY_HOOKS if is_from_hooks else _WEIGHT_CHANGED).format(reader))
+            for span, checksum in self.checksums.items():
+                checksum.require_same(self.storage, span, error)
+            self.checked_in = present
         return self.storage
 
     def materialize(self) -> Any:
@@ -138,8 +171,7 @@ class Recipe:
 
     def _take_sources(self) -> list[Any]:
         """Let go of the sources. One to be overwritten is copied if anything else needs it."""
-        what = f"an input of {self.key}"
-        storages = [value.unchanged(what) for value in self.sources]
+        storages = [value.unchanged(self.key) for value in self.sources]
         if not self.overwrites:
             self.sources = []
             return storages
@@ -172,7 +204,7 @@ class Recipe:
 def require_version(witness: Any, version: int, what: str) -> None:
     """Saved-tensor hooks bypass autograd's own check. The error begins as autograd's does."""
     if witness._version != version:
-        raise RuntimeError(
+        raise ChangedError(
             "one of the variables needed for gradient computation has been modified by an inplace "
             f"operation: {what} is at version {witness._version}; expected version {version} "
             "instead. Call backward before changing weights or inputs."
