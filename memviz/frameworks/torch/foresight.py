@@ -1,9 +1,7 @@
 """While a step is traced: what a replay would have to copy, and what it could not safely drop."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -17,8 +15,6 @@ from memviz.frameworks.torch.operators import (
     read_by,
 )
 from memviz.frameworks.torch.storages import Trusted, address_of, extent, is_plain
-
-Report = Callable[..., None]
 
 GENERATOR_STATE_BYTES = torch.get_rng_state().nbytes
 """On the CPU. A GPU's generator keeps a few bytes, and not on the card."""
@@ -102,28 +98,3 @@ class Foresight:
         if value in self._blank:
             reason = "gives an empty tensor, which may be filled through a pointer"
             self._ledger.keep_writer(value, reason)
-
-
-@contextmanager
-def watching_python(exposed: Report, replaced: Report) -> Iterator[None]:
-    """Report what no operator shows: bytes handed to other code, and `tensor.data = ...`.
-
-    A function mode would see these too, but PyTorch's own layers take other paths under one.
-    """
-
-    def reporting(method: Callable[..., Any], report: Report) -> Callable[..., Any]:
-        def reported(*args: Any, **kwargs: Any) -> Any:
-            with torch._C.DisableTorchFunction():
-                report(*args)
-            return method(*args, **kwargs)
-
-        return reported
-
-    data = torch._C.TensorBase.data
-    with ExitStack() as patches:
-        for name in ("numpy", "data_ptr", "__dlpack__"):
-            watched = reporting(getattr(torch.Tensor, name), exposed)
-            patches.enter_context(patch.object(torch.Tensor, name, watched))
-        watched_data = property(data.__get__, reporting(data.__set__, replaced))
-        patches.enter_context(patch.object(torch.Tensor, "data", watched_data))
-        yield

@@ -1,9 +1,11 @@
-"""Saved-tensor hooks that get along with other people's, and with `torch.func`."""
+"""Hooks on what autograd saves, and on what Python does to tensors, that get along with others."""
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any, NamedTuple, TypeVar
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -82,3 +84,57 @@ def _stepping_aside(message: str) -> Iterator[None]:
     finally:
         if hooks and is_ours:
             _autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+Report = Callable[..., None]
+
+
+class _Watcher(NamedTuple):
+    thread: int
+    exposed: Report
+    replaced: Report
+
+
+_watchers: list[_Watcher] = []
+
+
+def _reporting(method: Callable[..., Any], event: str) -> Callable[..., Any]:
+    @wraps(method)
+    def reported(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            for watcher in tuple(_watchers):
+                if watcher.thread == threading.get_ident():
+                    getattr(watcher, event)(*args)
+        return method(*args, **kwargs)
+
+    return reported
+
+
+_DATA = torch._C.TensorBase.data
+_WATCHED: dict[str, Any] = {
+    "data": property(_DATA.__get__, _reporting(_DATA.__set__, "replaced")),
+    **{
+        name: _reporting(getattr(torch.Tensor, name), "exposed")
+        for name in ("numpy", "data_ptr", "__dlpack__")
+    },
+}
+_patches = ExitStack()
+
+
+@contextmanager
+def watching_python(exposed: Report, replaced: Report) -> Iterator[None]:
+    """Report what no operator shows: bytes handed to other code, and `tensor.data = ...`.
+
+    A function mode would see these too, but PyTorch's own layers take other paths under one.
+    """
+    with _lock:
+        if not _watchers:
+            _patches.enter_context(patch.multiple(torch.Tensor, **_WATCHED))
+        _watchers.append(watcher := _Watcher(threading.get_ident(), exposed, replaced))
+    try:
+        yield
+    finally:
+        with _lock:
+            _watchers.remove(watcher)
+            if not _watchers:
+                _patches.close()

@@ -18,8 +18,8 @@ from memviz.core.topology import IN_THE_LOSS, NOBODY, Role
 from memviz.frameworks.torch import operators
 from memviz.frameworks.torch.calls import CallLog
 from memviz.frameworks.torch.doubts import Doubts
-from memviz.frameworks.torch.foresight import Foresight, watching_python
-from memviz.frameworks.torch.hooks import Hooks, QuickMode, saving_through
+from memviz.frameworks.torch.foresight import Foresight
+from memviz.frameworks.torch.hooks import Hooks, QuickMode, saving_through, watching_python
 from memviz.frameworks.torch.ledger import Ledger, Operands
 from memviz.frameworks.torch.operators import OperatorCall, Traits, overwritten, tensors_in
 from memviz.frameworks.torch.saved import is_output

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from memviz.frameworks.torch import fsdp, operators, saved
 from memviz.frameworks.torch.checksums import span_of
@@ -19,6 +20,7 @@ from memviz.frameworks.torch.hooks import (
     never_compiled,
     present_hooks,
     saving_through,
+    watching_python,
 )
 from memviz.frameworks.torch.operators import (
     OperatorCall,
@@ -76,7 +78,7 @@ class Replay(QuickMode):
         self._cells: dict[int, Cell] = {}
         self._read: dict[int, weakref.ref[Content]] = {}
         """The kept storages and the weights that recipes read, by address as the cells."""
-        self._is_aside = False
+        self._drops, self._is_aside = saved.Drops(), False
         self._units: list[set[Cell]] = []
         """For each sharded module that is running, the cells that were there before it."""
         self.held_between_units = 0
@@ -91,6 +93,7 @@ class Replay(QuickMode):
                 self.scope.following(),
                 fsdp.around_hooks(self._root, self._enter_unit, self._leave_unit),
                 saving_through(Hooks(self._pack, saved.unpack)),
+                watching_python(self._note_exposed, self._note_replaced),
                 self,
             ):
                 yield
@@ -113,6 +116,19 @@ class Replay(QuickMode):
             if args and isinstance(args[0], torch.Tensor):
                 self._keep_if_unseen(args[0], address_of(args[0]), is_read=False)
             return operator._op(*args, **kwargs)
+
+    def _note_exposed(self, tensor: Any, *_: Any) -> None:
+        """Its bytes go to NumPy or a pointer, as the trace may not have seen."""
+        address = address_of(tensor)
+        if self._is_aside or self not in _get_current_dispatch_mode_stack():
+            return  # inside an operator, which declares what it writes
+        if address in self._cells:
+            self._aside(partial(self._before_write, tensor, None))
+            self._cells[address].is_exposed = True
+
+    def _note_replaced(self, tensor: Any, _: Any) -> None:
+        if not self._is_aside and (cell := self._cells.get(address_of(tensor))) and cell.is_saved:
+            self._drops.hold(tensor)
 
     def _enter_unit(self, unit: Any, hook: partial[Any]) -> Any:
         """FSDP frees a unit's weights outside its turn, so no recipe reaches in or out of one."""
@@ -173,7 +189,7 @@ class Replay(QuickMode):
             return False
         if not (all(addresses.values()) or all(map(is_plain, tensors))):
             return False
-        cells = (self._own(each, addresses[id(each)]) for each in targets)
+        cells = (self._own(addresses[id(each)]) for each in targets)
         return not targets or all(cell and not cell.is_saved for cell in cells)
 
     def _run_planned(self, call: OperatorCall, key: str, operands: _Operands) -> Any:
@@ -183,7 +199,7 @@ class Replay(QuickMode):
         randomness = generator and (generator, generator.get_state())
         copied: int = randomness[1].nbytes if randomness else 0
         for each in read:
-            if self._is_outside(each, addresses[id(each)]):
+            if self._is_outside(addresses[id(each)]):
                 copied += extent(each) * each.itemsize
 
         recipe = None
@@ -243,7 +259,7 @@ class Replay(QuickMode):
         return argument
 
     def _source(self, tensor: Any, address: int, recipe: Recipe) -> TensorArgument:
-        if self._is_outside(tensor, address):
+        if self._is_outside(address):
             storage, layout = private_copy(tensor)
             value = self._offered(Content(storage), tensor.dtype)
         else:
@@ -259,13 +275,13 @@ class Replay(QuickMode):
         recipe.overwrites[recipe.sources.index(replaced)] = weakref.ref(value)
         return value
 
-    def _own(self, tensor: Any, address: int) -> Cell | None:
-        """The cell of a storage that this pass has made, unless NumPy may write to it."""
+    def _own(self, address: int) -> Cell | None:
+        """The cell of a storage that this pass has made, unless other code may write to it."""
         cell = self._cells.get(address)
-        return cell if cell and tensor.untyped_storage().resizable() else None
+        return cell if cell and not cell.is_exposed else None
 
-    def _is_outside(self, tensor: Any, address: int) -> bool:
-        return self._own(tensor, address) is None and address not in self._trusted
+    def _is_outside(self, address: int) -> bool:
+        return self._own(address) is None and address not in self._trusted
 
     def _value_of(self, tensor: Any, address: int) -> Content:
         if (cell := self._cells.get(address)) and cell.value:
@@ -314,9 +330,7 @@ class Replay(QuickMode):
         """The tensor's cell. It is kept if something that is no operator may have written to it."""
         if (cell := self._cells.get(address)) is None or cell.value is None:
             return cell
-        is_unseen = (
-            operators.left_custom_function(tensor) or not tensor.untyped_storage().resizable()
-        )
+        is_unseen = operators.left_custom_function(tensor)
         return self._keep(cell) if is_unseen or (is_read and cell.value.is_blank) else cell
 
     def _pack(self, tensor: Any) -> saved.Saved:
@@ -328,7 +342,7 @@ class Replay(QuickMode):
                     cell.is_saved = True
                     if cell.value:
                         with torch._C._DisableTorchDispatch():
-                            return saved.Dropped(tensor, cell)
+                            return saved.Dropped(tensor, cell, self._drops)
                 if self._outer_hooks is None:
                     return saved.Kept(tensor)
             return saved.HandedOn(tensor, self._outer_hooks)

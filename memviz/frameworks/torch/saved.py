@@ -1,6 +1,7 @@
 """What autograd holds in place of a tensor while a plan is at work."""
 
 import weakref
+from collections.abc import Callable
 from functools import cache
 from typing import Any, Protocol
 
@@ -10,16 +11,18 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 from memviz.frameworks.torch.hooks import Hooks
 from memviz.frameworks.torch.operators import left_custom_function
 from memviz.frameworks.torch.storages import Layout
-from memviz.frameworks.torch.values import Content, require_version
+from memviz.frameworks.torch.values import Content, duplicates_of, require_version
 
 
 class Cell:
     """A storage that the pass has made. Saved tensors refer to it, and so see its last value."""
 
-    __slots__ = ("is_saved", "storage", "value")
+    __slots__ = ("is_exposed", "is_saved", "storage", "value")
 
     def __init__(self, storage: "weakref.ref[Any]", value: Content | None) -> None:
         self.storage, self.is_saved = storage, False
+        self.is_exposed = False
+        """Whether its bytes were handed to other code, which may write to them at any time."""
         self.value = value
         """None where the storage is kept."""
 
@@ -60,10 +63,14 @@ class HandedOn:
 
 
 class Dropped:
-    __slots__ = ("cell", "layout", "version", "witness")
+    __slots__ = ("__weakref__", "cell", "drops", "layout", "original", "version", "witness")
 
-    def __init__(self, tensor: Any, cell: Cell) -> None:
+    def __init__(self, tensor: Any, cell: Cell, drops: "Drops") -> None:
         self.cell, self.layout, self.version = cell, Layout.of(tensor), tensor._version
+        self.original: Callable[[], Any] | None = None if is_output(tensor) else weakref.ref(tensor)
+        """Autograd would hold an input itself, and so see a later `tensor.data = ...`."""
+        self.drops = drops
+        drops.add(self)
         self.witness = tensor.detach()
         self.witness.data = _nothing(tensor.dtype, tensor.device)  # keeps the version counter alone
 
@@ -72,18 +79,63 @@ class Dropped:
         # A backward pass may run inside a planned forward one, which must not see a replay.
         if getattr(_get_current_dispatch_mode(), "follows_plan", False):
             with _pop_mode_temporarily():
-                return self.layout.over(self._storage())
-        return self.layout.over(self._storage())
+                return self._tensor()
+        return self._tensor()
 
-    def _storage(self) -> Any:
-        if (storage := self.cell.storage()) is not None:  # the user holds it still
-            return storage
-        assert self.cell.value is not None
-        if self.cell.value.recipe is None:
-            return self.cell.value.storage
-        # Some kernels look at the gradient mode. No graph is built: no argument asks for one.
-        with torch.enable_grad(), torch._C._DisableAutocast():
-            return self.cell.value.materialize()
+    def _tensor(self) -> Any:
+        value = self.drops.value_of(self)
+        if self.original and (original := self.original()) is not None:
+            return original.detach()
+        if (storage := self.cell.storage()) is None:  # or else someone holds it still
+            # Some kernels look at the gradient mode. No graph is built: no argument asks for one.
+            with torch.enable_grad(), torch._C._DisableAutocast():
+                storage = value.materialize() if value.recipe else value.storage
+            self.cell.storage = weakref.ref(storage)
+        return self.layout.over(storage)
+
+
+class _Duplicates(dict[int, Content]):
+    """By the identity of the dropped tensor that has yet to be unpacked."""
+
+
+class Drops:
+    """The dropped tensors that one forward pass has saved.
+
+    Under `retain_graph` they outlive a backward pass, and would hold all that it recomputes. Such
+    a pass fills duplicates of their values instead, and lets go of each as autograd would.
+    """
+
+    def __init__(self) -> None:
+        self._all: list[weakref.ref[Dropped]] = []
+        self._duplicates = weakref.WeakValueDictionary[int, _Duplicates]()
+        """By backward pass, which holds them until it ends."""
+
+    def add(self, dropped: Dropped) -> None:
+        self._all.append(weakref.ref(dropped))
+
+    def hold(self, tensor: Any) -> None:
+        """It is about to be given other data."""
+        for dropped in self._alive():
+            if dropped.original and dropped.original() is tensor:
+                dropped.original = lambda: tensor
+
+    def value_of(self, dropped: Dropped) -> Content:
+        value = dropped.cell.value
+        assert value is not None
+        if not (value.recipe and torch._C._autograd._get_current_graph_task_keep_graph()):
+            return value
+        if (backward_pass := torch._C._current_graph_task_id()) < 0:
+            return duplicates_of([value])[value]
+        if (duplicates := self._duplicates.get(backward_pass)) is None:
+            values = {id(each): each.cell.value for each in self._alive() if each.cell.value}
+            twins = duplicates_of(values.values())
+            duplicates = _Duplicates({at: twins.get(each, each) for at, each in values.items()})
+            self._duplicates[backward_pass] = duplicates
+            torch.autograd.Variable._execution_engine.queue_callback(duplicates.clear)
+        return duplicates.pop(id(dropped), None) or duplicates_of([value])[value]
+
+    def _alive(self) -> list[Dropped]:
+        return [dropped for each in self._all if (dropped := each()) is not None]
 
 
 @cache

@@ -5,9 +5,9 @@ that gives the lifetimes that the simulation predicts.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import call
 from typing import Any, NamedTuple
@@ -199,6 +199,36 @@ class Recipe:
         finally:
             for setter, _, now in changes:
                 setter(now)
+
+
+def duplicates_of(values: Iterable[Content]) -> dict[Content, Content]:
+    """Of these and of all that they are made from, to be filled while the originals stay empty."""
+    twins: dict[Content, Content] = {}
+    pending = list(values)
+    while pending:
+        if (value := pending.pop()) not in twins and (value.recipe or value.unpack):
+            twins[value] = replace(value)
+            pending += value.recipe.sources if value.recipe else ()
+
+    def twin_of(reference: weakref.ref[Content]) -> weakref.ref[Content]:
+        value = reference()
+        return weakref.ref(twins[value]) if value in twins else _GONE
+
+    recipes = {
+        recipe: replace(
+            recipe,
+            sources=[twins.get(each, each) for each in recipe.sources],
+            made={at: (twin_of(each), layout) for at, (each, layout) in recipe.made.items()},
+            overwrites={at: twin_of(each) for at, each in recipe.overwrites.items()},
+        )
+        for recipe in {each.recipe for each in twins if each.recipe}
+    }
+    for twin in twins.values():
+        twin.recipe = twin.recipe and recipes[twin.recipe]
+    return twins
+
+
+_GONE = weakref.ref(Content())
 
 
 def require_version(witness: Any, version: int, what: str) -> None:
