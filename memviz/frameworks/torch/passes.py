@@ -38,13 +38,13 @@ class Passes:
         self._plan, self._name = plan, name
         self._traced = plan.recomputed.union(plan.fingerprint.operators if plan.fingerprint else ())
         self._said: set[str] = set()
+        self._escaped: dict[str, int] = {}
+        """By submodule that was called from outside, the planned results that it handed out."""
 
     def whole(self, module: Any, call: MethodCall, is_compiled: bool) -> Any:
         """Run the method that the plan was made for."""
         if inside_transform():
-            self._say(f"Inside torch.func the plan of {self._name} has no effect.")
-            with inner_plans_off():
-                return call()
+            return self._transformed(call)
         if method_watch := getattr(_here, "watch", None):
             method_watch.saw_whole = True
         replay = self._replay(module, Scope(module), is_compiled)
@@ -64,6 +64,29 @@ class Passes:
                 "as you run it, and plan that."
             )
         return result
+
+    def part(self, path: str, module: Any, call: MethodCall, is_compiled: bool) -> Any:
+        """Run a submodule that was reached through the planned module."""
+        if inside_transform():
+            return self._transformed(call)
+        watch = getattr(_here, "watch", None)
+        if (watch and watch.path_of(module)) or not _may_replay():
+            return call()
+        replay = self._replay(module, Scope(module, path), is_compiled)
+        with replay.running():
+            result = call()
+        self._escaped[path] = replay.escaped
+        if sum(self._escaped.values()) > _MOST_ESCAPED * len(self._plan.replayed):
+            self._say(
+                f"The submodules of {self._name} are called one by one: what passes between them "
+                f"is kept. {_STILL_RIGHT} Trace a module that makes those calls, and plan that."
+            )
+        return result
+
+    def _transformed(self, call: MethodCall) -> Any:
+        self._say(f"Inside torch.func the plan of {self._name} has no effect.")
+        with inner_plans_off():
+            return call()
 
     def at_once(self, module: Any, call: MethodCall, is_compiled: bool) -> Any:
         """Run another method, which calls submodules itself, under one replay."""
@@ -132,13 +155,17 @@ class _Watch:
         self.keys: list[str] = []
         self.saw_whole, self.escaped = False, 0
 
+    def path_of(self, module: Any) -> str:
+        """By its attributes, which a twin shares. Empty for the root and for strangers."""
+        self._paths = self._paths or {id(vars(e)): path for path, e in self.root.named_modules()}
+        return self._paths.get(id(vars(module)), "")
+
     def enter(self, module: Any) -> None:
         self._depth += self._replay is not None
-        if self._replay is None and not plans_are_off() and _may_replay():
-            self._paths = self._paths or {id(each): p for p, each in self.root.named_modules()}
-            if path := self._paths.get(id(module)):
-                self._replay = self._replay_of(module, path)
-                self.running.enter_context(self._replay.running())
+        is_free = self._replay is None and not plans_are_off() and _may_replay()
+        if is_free and (path := self.path_of(module)):
+            self._replay = self._replay_of(module, path)
+            self.running.enter_context(self._replay.running())
 
     def leave(self) -> None:
         if self._replay is None:

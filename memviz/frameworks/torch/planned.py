@@ -11,6 +11,7 @@ from memviz.core.plan import Plan, for_another_model
 from memviz.frameworks.torch import fsdp
 from memviz.frameworks.torch.passes import Passes
 from memviz.frameworks.torch.scope import fingerprint_of, path_of, plans_are_off
+from memviz.frameworks.torch.twins import Members, Twins
 from memviz.support.errors import ModelError
 
 _PLAN = "_memviz_plan"
@@ -63,7 +64,7 @@ def plan_within(module: Any) -> frozenset[str]:
 
 
 def _own_class(module: Any) -> Any:
-    kind = type(module)
+    kind = module.__class__  # a twin gives its original's
     return kind.__base__ if _PLAN in vars(kind) else kind
 
 
@@ -80,18 +81,31 @@ def _blank(base: Any, plan: Plan, children: frozenset[str] = frozenset()) -> Any
     """An instance with no state yet, of a subclass that carries the plan."""
     passes = Passes(plan, base.__name__)
     traced = plan.fingerprint.method if plan.fingerprint else ""
-    members = {
+    others = {
         _PLAN: plan,
-        "__module__": base.__module__,
-        "__doc__": base.__doc__,
         "__reduce_ex__": lambda self, _: (_blank, (base, plan, children), self.__getstate__()),
     }
+    methods = {}
     for name, is_one_pass in _own_methods(base, children):
         run = passes.at_once if is_one_pass else passes.by_submodule
-        members[name] = _under_plan(getattr(base, name), run)
+        methods[name] = _under_plan(getattr(base, name), run)
     for name in (*_CALLS, traced) if hasattr(base, traced) else _CALLS:
-        members[name] = _under_plan(getattr(base, name), passes.whole)
-    return object.__new__(type(base)(base.__name__, (base,), members))
+        methods[name] = _under_plan(getattr(base, name), passes.whole)
+    twins = Twins(_paths_with_replays(plan), partial(_methods_of_part, passes))
+    return object.__new__(twins.subclass(base, "", methods, others))
+
+
+def _paths_with_replays(plan: Plan) -> set[str]:
+    paths = (path.split(".") for path in set(map(path_of, plan.replayed)) if path)
+    return {".".join(names[: end + 1]) for names in paths for end in range(len(names))}
+
+
+def _methods_of_part(passes: Passes, module: Any, path: str) -> Members:
+    """Its other methods need nothing: they reach its submodules through it."""
+    base, run = type(module), partial(passes.part, path)
+    own = _own_methods(base, frozenset(module._modules))
+    names = (*_CALLS, *(name for name, is_one_pass in own if is_one_pass))
+    return {name: _under_plan(getattr(base, name), run) for name in names}
 
 
 def _own_methods(base: Any, children: frozenset[str]) -> Iterator[tuple[str, bool]]:

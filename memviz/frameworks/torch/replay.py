@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from memviz.core.plan import may_be_absent
 from memviz.frameworks.torch import fsdp, operators, saved
 from memviz.frameworks.torch.checksums import span_of
 from memviz.frameworks.torch.hooks import (
@@ -351,7 +352,8 @@ class Replay(QuickMode):
 
     def _seal(self) -> None:
         """From now on writes are unseen. The user may change what autograd has not saved."""
-        self.escaped = sum(each.value is not None for each in self._cells.values())
+        recipes = (each.value.recipe for each in self._cells.values() if each.value)
+        self.escaped = sum(not may_be_absent(each.key) for each in recipes if each)
         for address, reference in list(self._read.items()):
             if (value := reference()) is None:
                 continue
