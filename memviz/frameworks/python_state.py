@@ -19,16 +19,20 @@ _LIBRARIES = (sys.stdlib_module_names - {"argparse", "types"}) | {"mxnet", "nump
 
 def reachable(roots: Iterable[Any], *, through_objects: bool = True) -> list[Any]:
     """All within these containers and, if asked, within users' objects, methods and closures."""
+    return walk(roots, partial(parts_of, through_objects=through_objects), _DEEPEST)
+
+
+def walk(roots: Iterable[Any], parts: Callable[[Any], Iterable[Any]], depth: int) -> list[Any]:
     found: dict[int, Any] = {}
     level = list(roots)
-    for _ in range(_DEEPEST):
+    for _ in range(depth):
         new = {id(each): each for each in level if id(each) not in found}
         found |= new
-        level = [part for each in new.values() for part in _parts(each, through_objects)]
+        level = [part for each in new.values() for part in parts(each)]
     return list(found.values())
 
 
-def _parts(thing: Any, through_objects: bool) -> Iterable[Any]:
+def parts_of(thing: Any, *, through_objects: bool) -> Iterable[Any]:
     if isinstance(thing, dict | list | tuple | deque):
         parts = thing.values() if isinstance(thing, dict) else thing
         return parts if len(parts) <= _LONGEST else ()
@@ -38,13 +42,16 @@ def _parts(thing: Any, through_objects: bool) -> Iterable[Any]:
         return thing.__self__, thing.__func__
     if isinstance(thing, partial):
         return thing.func, thing.args, thing.keywords
-    owner = thing.__module__ if isinstance(thing, FunctionType) else type(thing).__module__
-    if str(owner).partition(".")[0] in _LIBRARIES or isinstance(thing, type):
-        return ()
     if isinstance(thing, FunctionType):
-        return _captured_by(thing)
+        return () if is_from_library(thing) else _captured_by(thing)
+    if is_from_library(type(thing)) or isinstance(thing, type):
+        return ()
     is_layer_or_array = hasattr(type(thing), "forward") or hasattr(type(thing), "shape")
     return () if is_layer_or_array or not hasattr(thing, "__dict__") else (vars(thing),)
+
+
+def is_from_library(definition: Any) -> bool:
+    return str(definition.__module__).partition(".")[0] in _LIBRARIES
 
 
 def _captured_by(function: FunctionType) -> Iterator[Any]:

@@ -31,7 +31,7 @@ KEPT: dict[str, tuple[str, ...]] = {}
 READ_FROM_OUTSIDE: list[str] = []
 """Segments that are given the model's inputs or buffers, which may change before backward."""
 LARGE_FROZEN_BYTES = 1 << 20
-"""Larger frozen weights are not copied. Like trainable ones, they must not change until backward."""
+"""Larger frozen weights are not copied. Like trainable ones, they are checked for changes."""
 COMPARES_RUNS = True
 """Whether a few values of each saved tensor are compared between a segment's two runs."""
 COSTLY = re.compile("")

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from memviz.core.topology import IN_THE_LOSS, NOBODY, Role
 from memviz.frameworks.torch import operators
@@ -25,6 +26,7 @@ from memviz.frameworks.torch.operators import OperatorCall, Traits, overwritten,
 from memviz.frameworks.torch.saved import is_output
 from memviz.frameworks.torch.scope import Scope
 from memviz.frameworks.torch.storages import Layout, address_of, dispatches_itself
+from memviz.frameworks.torch.undo import TensorsPutBack
 
 Kernels = Mapping[Any, Callable[..., Any]]
 
@@ -80,6 +82,8 @@ class Recorder(QuickMode):
         self._paused = self.in_loss = False
         self.gradients: dict[Any, int] = {}
         """By leaf, the tensor of the graph that the step makes for it."""
+        self._stand_ins: set[int] = set()
+        self._users_own = TensorsPutBack()
         self._foresight = Foresight(root, ledger, self._value_of)
         self.calls = CallLog(self.scope.paths, ledger, self._value_of, self.alive)
 
@@ -97,9 +101,14 @@ class Recorder(QuickMode):
         finally:
             self._watches.clear()
             self._saved.clear()
+            self._users_own.put_back()
 
     def declare(self, name: str, role: Role, tensor: Any) -> int:
-        """A tensor that is there before the step."""
+        """A stand-in, which is there before the step."""
+        self._stand_ins.add(value := self._resident(name, role, tensor))
+        return value
+
+    def _resident(self, name: str, role: Role, tensor: Any) -> int:
         if (cell := self._cell_of(tensor)) is None:
             cell = _Cell(self._ledger.resident(name, role, tensor))
             if tensor.layout is torch.strided:
@@ -161,6 +170,8 @@ class Recorder(QuickMode):
             tensors = tensors_in((args, tuple(kwargs.values())))
             for tensor in tensors:
                 self._note_unseen_write(tensor)
+            if users_own := list(filter(self._is_users_own, tensors)):
+                self._protect(users_own, OperatorCall(operator, traits, args, kwargs, None))
             if operator in _IN_PLACE_ON_ZEROS and address_of(args[0]) == self._zeros:
                 traits = operators.traits_of(operator := _IN_PLACE_ON_ZEROS[operator])
             results = self._kernels.get(operator, operator)(*args, **kwargs)
@@ -171,11 +182,24 @@ class Recorder(QuickMode):
                 self._zeros = address_of(results) if gives_zeros else NOBODY
         return results
 
+    def _is_users_own(self, tensor: Any) -> bool:
+        """It has no stand-in, as one in a closure or in an input's attribute."""
+        if isinstance(tensor, FakeTensor) or not address_of(tensor):
+            return False
+        value = self._value_of(tensor)
+        return not (value in self._stand_ins or self._ledger.is_made(value))
+
+    def _protect(self, tensors: list[Any], call: OperatorCall) -> None:
+        for tensor in tensors:
+            self._users_own.note_met(tensor)
+        for tensor in filter(self._is_users_own, _changed_by(call)):
+            self._users_own.note_written(tensor)
+
     def _record(self, call: OperatorCall, tensors: list[Any]) -> None:
         ledger, traits = self._ledger, call.traits
         key = self.scope.next_key(traits, tensors) if ledger.in_forward else ""
         inputs = [
-            self.declare("constant", Role.STATISTIC, tensor)
+            self._resident("constant", Role.STATISTIC, tensor)
             for tensor in tensors[traits.reads_shape_only :]
             if address_of(tensor)
         ]
@@ -209,8 +233,7 @@ class Recorder(QuickMode):
             self._originals.add(address_of(tensor))
 
     def _note_effects(self, call: OperatorCall) -> None:
-        statistics = (call.args[at] for at in operators.updated_statistics(call.traits, call.args))
-        for tensor in (*overwritten(call.traits, call.args, call.kwargs), *statistics):
+        for tensor in _changed_by(call):
             if (value := self._value_of(tensor)) != NOBODY and not self._ledger.is_made(value):
                 self._foresight.note_written(tensor)
                 self.calls.note_written(value)
@@ -220,12 +243,16 @@ class Recorder(QuickMode):
             self.calls.forbid("draws from a generator of its own")
 
     def _note_exposed(self, tensor: Any, *_: Any) -> None:
+        if self._is_users_own(tensor):
+            self._users_own.note_written(tensor)
         self._foresight.distrust(tensor, "can be changed through NumPy or a pointer")
 
     def _note_replaced(self, tensor: Any, data: Any) -> None:
         """Where autograd has saved the tensor itself, it now holds the new data."""
         if self._paused:
             return
+        if self._is_users_own(tensor):
+            self._users_own.note_met(tensor)
         if tensor.requires_grad or self._ledger.is_made(self._value_of(tensor)):
             self.calls.forbid("replaces the `.data` of a weight or a feature map")
         for ticket in [each() for each in self._saved]:
@@ -318,3 +345,8 @@ class Recorder(QuickMode):
                 yield
         finally:
             self._paused = before
+
+
+def _changed_by(call: OperatorCall) -> list[Any]:
+    statistics = (call.args[at] for at in operators.updated_statistics(call.traits, call.args))
+    return [*overwritten(call.traits, call.args, call.kwargs), *statistics]

@@ -76,6 +76,8 @@ class Replay(QuickMode):
         super().__init__()
         self.scope, self._root, self._recomputed = scope, root, recomputed
         self._trusted, self._outer_hooks = Trusted(scope.modules), present_hooks()
+        self._is_part = bool(scope.path)
+        """Its inputs may then be feature maps, which the prediction does not count twice."""
         self._cells: dict[int, Cell] = {}
         self._read: dict[int, weakref.ref[Content]] = {}
         """The kept storages and the weights that recipes read, by address as the cells."""
@@ -345,6 +347,8 @@ class Replay(QuickMode):
                         with torch._C._DisableTorchDispatch():
                             return saved.Dropped(tensor, cell, self._drops)
                 if self._outer_hooks is None:
+                    if cell is None and self._is_part:
+                        self._trusted.add_if_feature_map(tensor)
                     return saved.Kept(tensor)
             return saved.HandedOn(tensor, self._outer_hooks)
         finally:

@@ -18,6 +18,8 @@ from memviz.frameworks.torch.inputs import dtype_named
 from memviz.frameworks.torch.losses import InLoss, default_loss, follows_batch, label_shape
 from memviz.frameworks.torch.modes import autocast
 from memviz.frameworks.torch.step import ModuleStep
+from memviz.frameworks.torch.storages import dispatches_itself
+from memviz.frameworks.torch.undo import objects_put_back
 
 Maker = Callable[[Any, list[int], Any], Any]
 """Makes the stand-in for a tensor, given the shape and dtype that it is to have."""
@@ -65,7 +67,7 @@ class StandIns:
             dtype = self.step.gathered_dtype or dtype
         dtype = dtype_named(dtype) if dtype and tensor.is_floating_point() else tensor.dtype
         with torch.no_grad(), _disable_current_modes():
-            made = self._make(fsdp.whole(tensor), shape, dtype)
+            made = self._make(_bare(fsdp.whole(tensor)), shape, dtype)
             learns = tensor.requires_grad and name not in self.step.frozen
             if role is Role.PARAMETER:
                 made = torch.nn.Parameter(made, learns)
@@ -86,10 +88,15 @@ class StandIns:
             modules += self.step.workload.loss.modules()
         states = [vars(module) for module in modules]
         memo = {id(module): module for module in modules}
-        memo |= {id(each): self.of(each) for module in modules for each in module.parameters(False)}
+        for module in modules:  # a subclass may copy itself in its own way
+            own = (*module.parameters(False), *module.buffers(False))
+            memo |= {id(each): self.of(each) for each in own}
         with _InCopy(self.of):
-            own = (fsdp.without_fsdp(vars(e)) if fsdp.is_unit(e) else vars(e) for e in modules)
-            copies = [{n: _copied(value, memo) for n, value in each.items()} for each in own]
+            given = (fsdp.without_fsdp(vars(e)) if fsdp.is_unit(e) else vars(e) for e in modules)
+            copies = [{n: _copied(value, memo) for n, value in each.items()} for each in given]
+        shared = [self._args, self._kwargs, self._labels, self.step.workload.loss]
+        shared += {*map(type, modules)}
+        shared += (value for each in copies for value in _may_share(each))
         try:
             for module, state in zip(modules, copies, strict=True):
                 object.__setattr__(module, "__dict__", state)
@@ -97,7 +104,8 @@ class StandIns:
                 module.training &= self.step.workload.training
                 if isinstance(module, torch.nn.RNNBase):
                     module._init_flat_weights()
-            yield
+            with objects_put_back(shared, replaced=modules):
+                yield
         finally:
             for module, state in zip(modules, states, strict=True):
                 object.__setattr__(module, "__dict__", state)
@@ -130,6 +138,26 @@ class _InCopy(TorchFunctionMode):  # type: ignore[misc]
         return call(*args, **kwargs or {})
 
 
+def _bare(tensor: Any) -> Any:
+    """Without a subclass's methods: `to` on a 4-bit weight moves its scales too, in place."""
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter) or dispatches_itself(type(tensor)):
+        return tensor
+    with torch._C.DisableTorchFunction():
+        return torch.Tensor.detach(tensor)
+
+
+def _may_share(state: dict[str, Any]) -> Iterator[Any]:
+    """The copied attributes that may lead to originals, as functions and what has a lock do."""
+    for name, value in state.items():
+        if name not in ("_parameters", "_buffers", "_modules") and not _is_empty(value):
+            yield value
+
+
+def _is_empty(value: Any) -> bool:
+    """As most of a module's containers are."""
+    return type(value) in (dict, OrderedDict, set) and not value
+
+
 def _in_loading_order(module: Any) -> Iterator[Any]:
     """As `module.to` moves them, which decides where they lie on a card."""
     for child in module.children():
@@ -138,7 +166,7 @@ def _in_loading_order(module: Any) -> Iterator[Any]:
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:
-    if type(value) in (dict, OrderedDict, set) and not value:  # as most of a module's are
+    if _is_empty(value):
         return memo.setdefault(id(value), type(value)())
     try:
         return copy.deepcopy(value, memo)

@@ -114,6 +114,13 @@ class Trusted:
         if address in self._once_saved:
             self._trusted.add(address)
 
+    def add_if_feature_map(self, tensor: Any) -> None:
+        """One that an earlier call has made, and that autograd holds now anyway."""
+        whole = tensor if tensor._base is None else tensor._base
+        if whole.grad_fn is not None and (address := address_of(tensor)):
+            self._storages.append(tensor.untyped_storage())
+            self._trusted.add(address)
+
     def note_written(self, address: int) -> None:
         """What this pass changes, the next will change too, and perhaps before backward."""
         self._trusted.discard(address)

@@ -38,9 +38,9 @@ _GETTERS, _SETTERS = zip(
 """Of the global settings that change what an operator gives."""
 
 _WEIGHT_CHANGED = (
-    "A weight of {} has changed since the forward pass (an optimizer's step, `.data` or NumPy), so "
-    "that operator cannot run again, and this step's gradients are not to be used. Call backward "
-    "before changing weights, or plan with `keep=` for that layer."
+    "An input or weight of {} has changed since the forward pass (an optimizer's step, `.data` or "
+    "NumPy), so that operator cannot run again, and this step's gradients are not to be used. Call "
+    "backward before changing it, or plan with `keep=` for that layer."
 )
 _LOSSY_HOOKS = (
     "The saved-tensor hooks around the model gave back other values for an input of {}, so that "
@@ -99,7 +99,9 @@ class Content:
             flat, self.unpack = self.unpack().contiguous(), None
             self.storage = (flat.clone() if flat.storage_offset() else flat).untyped_storage()
         if self.checksums and self.checked_in != (present := torch._C._current_graph_task_id()):
-            error = ChangedError((_LOSSY_HOOKS if is_from_hooks else _WEIGHT_CHANGED).format(reader))
+            error = ChangedError(
+                (_LOSSY_HOOKS if is_from_hooks else _WEIGHT_CHANGED).format(reader)
+            )
             for span, checksum in self.checksums.items():
                 checksum.require_same(self.storage, span, error)
             self.checked_in = present
