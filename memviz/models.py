@@ -37,7 +37,8 @@ def trace(model: Any, inputs: Any = None, **options: Any) -> Graph:
     The options are those of `Workload`.
     """
     if inputs is None and options.keys() <= _SETTABLE_ON_A_GRAPH and _is_traced_in_zoo(model):
-        model = zoo.graph(model)
+        saved, dtype = zoo.graph(model), Workload(model, **options).dtype
+        model = model if saved.is_eager and dtype not in (None, saved.dtype) else saved
     workload = open_workload(model, inputs, options)
     if isinstance(workload.model, Graph):
         return _adjusted(workload.model, workload)
@@ -59,7 +60,8 @@ def trace_for(gpu: str | None, model: Any, inputs: Any, options: Mapping[str, An
 
 def trace_each(workloads: Sequence[Workload], *, progress: bool = True) -> Iterator[Graph]:
     """The graphs of opened workloads, from one child process, which is quicker than one each."""
-    traced = dispatch.trace_all([each for each in workloads if not isinstance(each.model, Graph)])
+    untraced = [each for each in workloads if not isinstance(each.model, Graph)]
+    traced = dispatch.trace_all(untraced, to_measure=False)
     with closing(traced), progress_bar("Tracing", len(workloads), "graph", show=progress) as bar:
         for workload in workloads:
             yield (trace(workload) if isinstance(workload.model, Graph) else next(traced))
@@ -150,7 +152,7 @@ def _adjusted(graph: Graph, workload: Workload) -> Graph:
     too_late = workload.stated_options().keys() - _SETTABLE_ON_A_GRAPH
     if workload.inputs is not None or elsewhere or too_late:
         raise UsageError(
-            f"{graph.name} is already traced, so only its sizes, dtype, loop and stages can "
+            f"{graph.name} is already traced, so only its sizes, loop and stages can "
             "change. For anything else, give the model itself."
         )
     settings = (

@@ -222,8 +222,6 @@ def test_a_chunked_loss_takes_what_is_predicted(settings):
     graph = mv.trace(model, case.inputs)
     assert mv.simulate(graph).peak_bytes == pytest.approx(case.peak(), rel=0.02)
     assert graph.forward_flops > 2 * 1024 * 32 * 4000
-    with pytest.warns(mv.PredictionWarning, match="only estimated at this size"):
-        graph.at(length=2048)
     with pytest.raises(mv.BudgetError, match="smaller batch"):
         mv.search_plan(graph, "1KiB", "quick")
 

@@ -74,10 +74,20 @@ def test_other_settings_and_a_plan_for_one_card_are_said():
         model = mv.apply(model, plan)
         for unit in (*model.layers, model):
             fully_shard(unit, reshard_after_forward=unit is model.layers[0])
-        with pytest.warns(mv.PredictionWarning, match="sharded with reshard_after_forward"):
+        with pytest.raises(mv.ModelError, match="sharded with reshard_after_forward"):
             mv.trace(model, (tokens,))
         with pytest.warns(mv.DepartureWarning, match="not made for its sharding"):
             model(tokens).backward()
+
+
+def test_replicas_of_the_shards_change_nothing_on_one_card():
+    with fake_group(8):
+        model, tokens = Decoder(), (Setup().tokens(),)
+        expected = mv.trace(model, tokens, sharding="fsdp", cards=4)
+        mesh = ranks.init_device_mesh("cpu", (2, 4), mesh_dim_names=("replicas", "shards"))
+        for unit in (*model.layers, model):
+            fully_shard(unit, mesh=mesh)
+        assert mv.simulate(mv.trace(model, tokens)).total_bytes == mv.simulate(expected).total_bytes
 
 
 def test_an_optimizers_own_step_is_sharded_as_a_named_one_is():

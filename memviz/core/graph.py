@@ -21,7 +21,7 @@ from memviz.core.topology import Integers, Mask, Operator, Role, Tensor, Topolog
 from memviz.support.errors import (
     DepartureWarning,
     FileError,
-    PredictionWarning,
+    PlanError,
     ShapeError,
     UsageError,
     warn,
@@ -41,6 +41,9 @@ Owner = TypeVar("Owner", "Graph", Topology)
 T = TypeVar("T")
 
 SIZES = ("batch", "dtype", "length", "sharding", "cards")
+UNPREDICTABLE = "memviz cannot predict"
+"""A doubt that begins so is a refusal: the model may be measured, but has no figures."""
+_MASK_ALIGNMENT = 8
 
 
 class Timing(msgspec.Struct, frozen=True):
@@ -103,9 +106,9 @@ class Graph:
     """None where the user has not said."""
     expandable_segments: bool = False
     doubts: tuple[str, ...] = ()
-    """Sentences that say why its figures may not be those of the real step."""
+    """Sentences about its figures that a user should know."""
     doubts_if: dict[str, str] = field(default_factory=dict)
-    """Those that `another dtype` or a `batch of 1` would add, among other causes."""
+    """Only earlier files have any, and nothing reads them."""
     length: int | None = None
     """Of its sequences, if its inputs are tokens."""
     lengths: Lengths | None = None
@@ -163,6 +166,17 @@ class Graph:
                 "length, or else the `length_axis` that it is given"
             )
         return self.lengths.above * (self.lengths.least == self.lengths.most)
+
+    @cached_property
+    def length_step(self) -> int:
+        """On a card PyTorch copies a square attention mask to pad it, unless its rows align."""
+        if self.device != "cuda" or not self.length:
+            return 1
+        attentions = (each for each in self.topology.forward if each.kind == "attention")
+        kinds = {self.type_of(tensor) for each in attentions for tensor in each.inputs}
+        longer = ((e, e.at(self.batch, 4 * self.length)) for e in kinds if e.laws)
+        is_square = any(grown.elements > 6 * kind.elements for kind, grown in longer)
+        return _MASK_ALIGNMENT if is_square else 1
 
     def type_of(self, tensor: int) -> TensorType:
         return self.types[self.tensors[tensor].type]
@@ -296,8 +310,6 @@ class Graph:
     ) -> "Graph":
         """The same step with other settings. It needs no framework."""
         graph = self.resized(batch, dtype, length, sharding, cards)
-        for doubt in (each for each in graph.doubts if each not in self.doubts):
-            warn(doubt, PredictionWarning)
         if optimizer is not None:
             if not isinstance(name := parse_optimizer(optimizer), str):
                 raise UsageError(
@@ -320,7 +332,7 @@ class Graph:
         sharding: str | None = None,
         cards: int | None = None,
     ) -> "Graph":
-        """As `at`, but new doubts are only noted."""
+        """As `at`, for the sizes alone."""
         batch = self.batch if batch is None else parse_count(batch, "The batch")
         length = self.length if length is None else parse_count(length, "The length")
         graph = self if (batch, length) == (self.batch, self.length) else self._sized(batch, length)
@@ -411,17 +423,22 @@ class Graph:
         idle = frozenset(() if self.what_if else topology.idle(recomputed))
         return Plan(keys, topology.fingerprint, strategy, checkpoints, idle=idle)
 
+    def adopt(self, plan: Plan | FilePath) -> Plan:
+        """A plan for this run of the model, which recomputes what it can of another run's plan."""
+        plan = as_plan(plan)
+        plan.check(self.topology.fingerprint, plan.recomputed)
+        return self.plan_for(self._named(plan.recomputed), plan.strategy)
+
+    def _named(self, keys: frozenset[str]) -> Mask:
+        return np.fromiter(map(keys.__contains__, self.topology.keys), np.bool_)
+
     def mask(self, plan: Plan | FilePath) -> Mask:
         """For each forward operator, whether the plan recomputes it. One with a caveat is kept."""
         plan, topology = as_plan(plan), self.topology
-        mask = np.fromiter(map(plan.recomputed.__contains__, topology.keys), np.bool_)
-        if departure := plan.departure_from(topology.fingerprint, topology.key_set):
-            warn(
-                f"The plan was made for another run of {self.name} (another device, autocast or "
-                f"mode): this one {departure}. Operators that the plan does not name are kept.",
-                DepartureWarning,
-            )
-            return self.safe_part(mask)
+        departure = plan.departure_from(topology.fingerprint, topology.key_set)
+        if departure and plan.recomputed:
+            return self._mask_from_another_run(plan, departure)
+        mask = self._named(plan.recomputed)
         plan.check(topology.fingerprint, topology.key_set)
         for position in np.flatnonzero(mask & ~self.recomputable):
             if not (operator := self.operators[position]).pinned:
@@ -429,6 +446,21 @@ class Graph:
             elif operator.key not in self.own_plan:
                 raise unsafe_to_recompute(operator.name, operator.pinned)
         return self._accompanied(mask)
+
+    def _mask_from_another_run(self, plan: Plan, departure: str) -> Mask:
+        """`apply` would recompute an operator with a caveat too, from copies of unknown size."""
+        said = (
+            f"The plan was made for another run of {self.name} (another device, dtype, autocast "
+            f"or mode): this one {departure}."
+        )
+        named = self._named(plan.replayed) & [not each.pinned for each in self.topology.forward]
+        if (named != self.safe_part(named)).any():
+            raise PlanError(
+                f"{said} What it takes here cannot be predicted. Plan this graph itself, or use "
+                "`graph.adopt(plan)`."
+            )
+        warn(f"{said} Operators that the plan does not name are kept.", DepartureWarning)
+        return named
 
     def save(self, path: FilePath) -> None:
         """Write the graph as JSON, gzipped if the name ends in `.gz`."""
@@ -505,14 +537,11 @@ class Graph:
         graph = self._as_other() if self.other and (batch == 1) != (self.batch == 1) else self
         if length is not None and length != graph.length:
             graph._require_length(length)
-            graph = graph._doubted("unaligned length", length % 8 != 0)
-            graph = graph._doubted("aligned length", length % 8 == 0)
         types = tuple(
             kind.at(batch, length) if kind.laws and length else kind.grown(batch - graph.batch)
             for kind in graph.types
         )
-        graph = replace(graph, batch=batch, length=length, types=types)
-        return graph._doubted("batch of 1", batch == 1)._doubted("another size", True)
+        return replace(graph, batch=batch, length=length, types=types)
 
     def _require_length(self, length: int) -> None:
         if (lengths := self.lengths) is None:
@@ -525,24 +554,22 @@ class Graph:
                 f"{lengths.below if length < lengths.least else lengths.above}. "
                 f"If the model runs at length {length:,}, trace it there."
             )
+        if (length - (self.length or 0)) % self.length_step:
+            raise ShapeError(
+                f"The graph of {self.name} holds for lengths in steps of {self.length_step} from "
+                f"{self.length:,}: at others PyTorch pads its attention mask otherwise. Trace it "
+                f"with length={length}."
+            )
 
     def _cast(self, dtype: str) -> "Graph":
+        if self.is_eager:
+            raise UsageError(
+                f"{self.name} was traced in {self.dtype}, and in {dtype} PyTorch runs other "
+                f"kernels and casts. Trace the model itself with dtype={dtype!r}."
+            )
         if all(kind.precision == "fixed" for kind in self.types):
             raise UsageError(f"{self.name} sets its own dtypes and cannot be cast to {dtype}.")
-        if self.traced_updates:
-            raise UsageError(f"The optimizer was traced in {self.dtype}. Trace with dtype=.")
-
-        def cast(step: Graph | Variant) -> tuple[TensorType, ...]:
-            return tuple(kind.cast(dtype) for kind in step.types)
-
-        other = self.other and msgspec.structs.replace(self.other, types=cast(self.other))
-        graph = replace(self, dtype=dtype, types=cast(self), other=other)
-        return graph._doubted("another dtype", True)
-
-    def _doubted(self, cause: str, holds: bool) -> "Graph":
-        doubt = self.doubts_if.get(cause)
-        others = tuple(each for each in self.doubts if each != doubt)
-        return replace(self, doubts=(*others, doubt) if holds else others) if doubt else self
+        return replace(self, dtype=dtype, types=tuple(kind.cast(dtype) for kind in self.types))
 
     def _per_tensor(self, per_type: list[int]) -> Integers:
         return np.array(per_type, dtype=np.int64).take(self.topology.tensor_types)

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Generator, Sequence
 from itertools import groupby
 
-from memviz.core.graph import Graph
+from memviz.core.graph import UNPREDICTABLE, Graph
 from memviz.core.workload import Workload
 from memviz.frameworks.framework import Framework
 from memviz.support.errors import ModelError, PredictionWarning, require_choice, warn
@@ -50,11 +50,17 @@ def framework_of(workload: Workload) -> Framework:
     )
 
 
-def trace_all(workloads: Sequence[Workload]) -> Generator[Graph, None, None]:
+def trace_all(
+    workloads: Sequence[Workload], *, to_measure: bool = True
+) -> Generator[Graph, None, None]:
+    """A model that cannot be predicted is refused, unless its graph is only to be measured."""
     pairs = [(framework_of(workload), workload) for workload in workloads]
     for framework, run in groupby(pairs, key=lambda pair: pair[0]):
         own = [framework.settled(workload) for _, workload in run]
         for graph, workload in zip(framework.trace_all(own), own, strict=True):
+            refusals = [each for each in graph.doubts if each.startswith(UNPREDICTABLE)]
+            if refusals and not to_measure:
+                raise ModelError(" ".join(refusals))
             for doubt in graph.doubts:
                 warn(doubt, PredictionWarning)
             graph = graph.at(**{name: workload.given.get(name) for name in _LOOP_SETTINGS})

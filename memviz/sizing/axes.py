@@ -39,7 +39,8 @@ class Axis:
         if self.name == CARDS:
             return range(min(self.total_batch or MOST_CARDS_TRIED, MOST_CARDS_TRIED), 0, -1)
         if self.name == LENGTH and graph.lengths:
-            return range(graph.lengths.least, graph.lengths.most + 1)
+            least, step = graph.lengths.least, graph.length_step
+            return range(least + ((graph.length or 0) - least) % step, graph.lengths.most + 1, step)
         return range(graph.batch, graph.batch + 1) if graph.fixed_batch else range(1, MOST_BYTES)
 
     def at(self, value: int) -> Graph:

@@ -181,9 +181,14 @@ class Fit:
         if self.grow == BATCH and graph.fixed_batch:
             yield f"No other batch was tried, as it is fixed: {graph.fixed_batch}."
         if self.grow == LENGTH and (lengths := graph.lengths):
+            if graph.length_step > 1:
+                yield (
+                    f"Lengths were tried in steps of {graph.length_step}. Between them PyTorch "
+                    "pads the attention mask otherwise, which needs a trace and a plan of its own."
+                )
             if not self.planned_length and lengths.least > 2:
                 yield f"Nothing shorter was tried: {lengths.below}."
-            if longest == lengths.most:
+            if longest == self._axis.span[-1]:
                 yield f"Nothing longer was tried: {lengths.above}. Trace it longer if it runs so."
             elif longest > graph.positions > 0:
                 yield f"Memory allows that, but its config names {graph.positions:,} positions."

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from memviz.planning.search import STRATEGY, search_plan
 from memviz.simulation.profile import simulate
 from memviz.sizing.axes import CARDS, Axis
 from memviz.sizing.capacity import Capacity
-from memviz.support.errors import UsageError
+from memviz.support.errors import ShapeError, UsageError
 from memviz.support.table import Table
 from memviz.support.units import Size, parse_size
 
@@ -51,12 +52,23 @@ def length(
     capacity: Size | None = None,
     **options: Any,
 ) -> Table:
-    """As `batch`, for the length. With `batches`, a row for every batch at every length."""
-    graph, lengths = trace(model, **options), list(lengths)
+    """As `batch`, for the length. With `batches`, a row for every batch at every length.
+
+    A model is traced again for a length that no graph so far holds for.
+    """
+    graphs, lengths = [trace(model, **options)], list(lengths)
+
+    def at(point: dict[str, Any]) -> Graph:
+        for graph in graphs:
+            with suppress(ShapeError):
+                return graph.at(**point)
+        graphs.append(trace(model, **options | point))
+        return graphs[-1]
+
     points: list[dict[str, Any]] = [{"length": each} for each in lengths]
     if batches is not None:
         points = [{"batch": batch, "length": each} for batch in batches for each in lengths]
-    return Table([point | _figures(graph.at(**point), plan, capacity) for point in points])
+    return Table([point | _figures(at(point), plan, capacity) for point in points])
 
 
 def cards(

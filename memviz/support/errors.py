@@ -54,7 +54,7 @@ class MismatchWarning(UserWarning):
 
 
 class PredictionWarning(UserWarning):
-    """A figure may not be that of the user's real step. `graph.doubts` keeps the sentence."""
+    """The step that was traced may not be the one that is meant. `graph.doubts` has why."""
 
 
 class DepartureWarning(UserWarning):

@@ -13,7 +13,7 @@ from memviz.frameworks.torch import planned, timing, tracing, training
 from memviz.frameworks.torch.step import ModuleStep
 from memviz.frameworks.trial import Trainer, Trial
 from memviz.support.devices import Device
-from memviz.support.errors import DeviceError, PredictionWarning, warn
+from memviz.support.errors import DeviceError, UsageError
 
 
 class PyTorch(Framework):
@@ -25,8 +25,13 @@ class PyTorch(Framework):
 
     def settled(self, workload: Workload) -> Workload:
         device, autocast = ModuleStep(workload).device, workload.autocast
-        if autocast is None and (torch.is_autocast_enabled(device) or _lacks_its_card(device)):
+        if autocast is None and torch.is_autocast_enabled(device):
             autocast = torch.get_autocast_dtype(device)
+        elif autocast is None and _lacks_its_card(device):
+            raise UsageError(
+                "Without a GPU, the torch.autocast around this call does not show whether it is "
+                'enabled. Give autocast="float16" or "bfloat16", or call this outside it.'
+            )
         return workload.changed(device=workload.device or device, autocast=autocast)
 
     def trace(self, workload: Workload) -> Graph:
@@ -60,19 +65,8 @@ def _lacks_its_card(device: str) -> bool:
     """Whether the call is inside a `torch.autocast("cuda")` that has turned itself off."""
     depth = torch.autocast_increment_nesting()
     torch.autocast_decrement_nesting()
-    if (
-        device == "cpu"
-        or depth == 1
-        or torch.cuda.is_available()
-        or torch.is_autocast_enabled("cpu")
-    ):
-        return False
-    warn(
-        "Without a GPU, torch.autocast does not show whether it is enabled, so the one around this "
-        "call is taken to be. To be sure, trace outside it and give autocast=.",
-        PredictionWarning,
-    )
-    return True
+    is_absent = device == "cuda" and not torch.cuda.is_available()
+    return is_absent and depth > 1 and not torch.is_autocast_enabled("cpu")
 
 
 FRAMEWORK = PyTorch()

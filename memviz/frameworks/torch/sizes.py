@@ -24,12 +24,17 @@ class Sizing:
     """Reads the whole step once, and other sizes with as few of its blocks as it can."""
 
     def __init__(
-        self, sketch_at: ThinSketchAt, size: Point, fixed: tuple[str, str], **fields: Any
+        self,
+        sketch_at: ThinSketchAt,
+        here: Sketch,
+        size: Point,
+        fixed: tuple[str, str],
+        **fields: Any,
     ) -> None:
-        """`fixed` says why the batch and the length cannot change. A length of 0 is none."""
+        """`here` is at `size`, where a length of 0 is none. `fixed` says why each cannot change."""
         self._sketch_at, (self._batch, self._length) = sketch_at, size
         (self._fixed_batch, self._fixed_length), self._fields = fixed, fields
-        self._wholes = {self._batch: self._whole({}, self._batch)}
+        self._wholes = {self._batch: here}
 
     def graph(self, root: Any) -> Graph:
         is_fixed = self._fixed_batch and (self._fixed_length or not self._length)
@@ -40,13 +45,16 @@ class Sizing:
         return self._graph({})
 
     def _graph(self, twins: Twins) -> Graph:
-        """A reshape needs no copy where the batch is 1, so that may be a step of its own."""
+        """Batch 1 may be a step of its own: there a reshape needs no copy, and the CPU has other
+        convolutions.
+        """
         batch, own = self._batch, self._probes(twins, self._batch)
         if self._fixed_batch:
             return self._filled(twins, self._grown(own, self._fixed_batch))
         if batch > 1:
             graph = self._filled(twins, thin := self._grown(own, ""))
-            if graph.fixed_batch or not any(e.kind == "clone" for e in graph.operators):
+            changing = {"clone", *["convolution"] * (graph.device == "cpu")}
+            if graph.fixed_batch or not any(e.kind in changing for e in graph.operators):
                 return graph
             try:
                 alone = self._probes(twins, 1)

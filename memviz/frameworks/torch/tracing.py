@@ -28,7 +28,8 @@ from memviz.frameworks.torch.absent_card import capability_of
 from memviz.frameworks.torch.backward import Backward, noting_wishes
 from memviz.frameworks.torch.constants import NEEDS_VALUES, FakeStep
 from memviz.frameworks.torch.departures import PassRecord
-from memviz.frameworks.torch.doubts import Doubts, doubts_if
+from memviz.frameworks.torch.doubts import Doubts, fixed_by_its_loss
+from memviz.frameworks.torch.draws import Route, costliest
 from memviz.frameworks.torch.hub import most_positions
 from memviz.frameworks.torch.ledger import Ledger
 from memviz.frameworks.torch.losses import checked_loss
@@ -57,8 +58,18 @@ def trace(workload: Workload) -> Graph:
     if (is_cuda := step.device == "cuda") and torch.cuda.is_available():
         torch.cuda.init()  # or it starts during the first sketch, and the others take another path
     fixed = "it was traced from a real run" * workload.real
+
+    def whole(toss: bool | None, size: Point = step.size) -> Sketch:
+        return _sketch(step, watchers, toss, {}, *size, lambda *_: None)
+
+    here, route = whole(None), Route()
+    if watchers[0].follows_a_draw:
+        route = costliest(step, whole, tosses=bool(watchers[0].tosses))
+        here = here if route.toss is None else whole(route.toss)
+    seen = watchers[0 if route.toss is None else -1]
     graph = Sizing(
-        partial(_sketch, step, watchers),
+        partial(_sketch, step, watchers, route.toss),
+        here,
         step.size,
         (fixed or step.inputs.fixed_batch, fixed),
         name=step.name,
@@ -70,8 +81,8 @@ def trace(workload: Workload) -> Graph:
         positions=most_positions(step.module),
         capability=capability_of(workload.gpu) if is_cuda else None,
     ).graph(step.module)
-    graph = replace(graph, doubts=tuple(watchers[0].sentences(graph)), doubts_if=doubts_if(graph))
-    graph = _with_sharding(step, graph)
+    graph = replace(graph, doubts=(*seen.refusals(graph), *route.doubts, *seen.notes(graph)))
+    graph = _with_sharding(step, fixed_by_its_loss(graph, partial(whole, route.toss)))
     if callable(workload.optimizer) and graph.training:
         name, traced = _updates(step, graph, workload.optimizer)
         graph = replace(graph, optimizer=name, traced_updates=traced)
@@ -117,12 +128,18 @@ def _standing_in(step: ModuleStep, size: Point) -> Iterator[tuple[StandIns, Fake
 
 
 def _sketch(
-    step: ModuleStep, watchers: list[Doubts], twins: Twins, batch: int, length: int, watch: Watch
+    step: ModuleStep,
+    watchers: list[Doubts],
+    toss: bool | None,
+    twins: Twins,
+    batch: int,
+    length: int,
+    watch: Watch,
 ) -> Sketch:
     subject = step.name if batch == step.batch else f"at batch {batch} it"
     subject = subject if length == step.length else f"at length {length:,} it"
     with _explained(step, subject), _standing_in(step, (batch, length)) as (stand_ins, fake):
-        watchers.append(Doubts(step))
+        watchers.append(Doubts(step, toss))
         return _record(stand_ins, fake, twins, Ledger(step, watch), watchers[-1])
 
 

@@ -92,17 +92,23 @@ def python_of(shown: Exploration | Inspection, sources: Sources) -> str:
             lines, given["profile"] = [*lines, "given = plan"], "given"
         for name, state in states.items():
             lines += [f"plan = {given[name]}"] if name in given else []
-            lines += _simulation(name, state, shown.graph) if state else []
+            if state:
+                traced = shown.traced_for(state.sizes)
+                source = "graph" if traced is shown.graph else "retraced"
+                lines += [f"{source} = {sources.of_saved(traced)}"] if source != "graph" else []
+                lines += _simulation(name, state, traced, source)
         lines.append(_call("mv.plot.timeline", "profile", **options))
     needed = (line for line in lines if line not in ("graph = graph", "plan = plan"))
     return "\n".join(["import memviz as mv", "", *needed])
 
 
-def _simulation(name: str, state: State, graph: Graph) -> list[str]:
+def _simulation(name: str, state: State, graph: Graph, source: str) -> list[str]:
+    """`source` is `graph`, or the name of its trace in another dtype."""
     changed = {key: repr(value) for key, value in state.sizes.beside(Sizes.of(graph)).items()}
-    sized = _call("graph.at", **changed) if changed else "graph"
+    sized = _call(f"{source}.at", **changed) if changed else source
     options = {"allocator": repr(rule)} if (rule := allocator_of(state)) else {}
-    return [*state.recipe, f"{name} = {_call('mv.simulate', sized, 'plan', **options)}"]
+    plan = "plan" if source == "graph" else f"{source}.adopt(plan)"
+    return [*state.recipe, f"{name} = {_call('mv.simulate', sized, plan, **options)}"]
 
 
 def _call(function: str, /, *arguments: str, **options: str) -> str:

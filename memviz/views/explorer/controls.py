@@ -178,6 +178,7 @@ def _usual_lengths(graph: Graph) -> list[int]:
     if not (graph.length and (lengths := graph.lengths)):
         return []
     stops = [quarters << power for power in range(4, 16) for quarters in (4, 5, 6, 7)] + [1 << 18]
+    stops = [each + graph.length % graph.length_step for each in stops]
     return sorted(
         {graph.length, *(each for each in stops if lengths.least <= each <= lengths.most)}
     )

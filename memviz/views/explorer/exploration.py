@@ -2,8 +2,9 @@
 
 import copy
 import time
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from memviz.core.graph import Graph
@@ -56,8 +57,13 @@ class Exploration:
         plan: Plan | None = None,
         capacity: Size | None = None,
         stated: frozenset[str] = frozenset(),
+        trace_in: Callable[[str], Graph] | None = None,
     ) -> None:
-        """The sizes that are `stated` stay the graph's, whatever the plan was saved with."""
+        """The sizes that are `stated` stay the graph's, whatever the plan was saved with.
+
+        `trace_in` gives the graph in another dtype, where that takes a new trace.
+        """
+        self._trace_in = trace_in and cache(trace_in)
         self.graph, self.name = graph, graph.name
         self.stages, self.parts = stages(graph), list(parts(graph))
         self._sized = lru_cache(maxsize=4)(self._graph_at)
@@ -73,12 +79,23 @@ class Exploration:
         self._first = self.state
         self._history.clear()
 
+    def traced_for(self, sizes: Sizes) -> Graph:
+        """The graph that is resized to these."""
+        if self._trace_in and sizes.dtype != self.graph.dtype:
+            return self._trace_in(sizes.dtype)
+        return self.graph
+
+    def _plan_at(self, sizes: Sizes, plan: Plan) -> Plan:
+        traced = self.traced_for(sizes)
+        return plan if traced is self.graph else replace(traced.adopt(plan), setting=plan.setting)
+
     def _graph_at(self, sizes: Sizes, capacity: Size | None = None) -> Graph:
-        graph = self.graph.resized(**sizes.beside(Sizes.of(self.graph)))
+        traced = self.traced_for(sizes)
+        graph = traced.resized(**sizes.beside(Sizes.of(traced)))
         return graph if capacity is None else Capacity.of(capacity).assumed(graph)
 
     def _profile_at(self, sizes: Sizes, capacity: Size | None, plan: Plan, *_: object) -> Profile:
-        return simulate(self._sized(sizes, capacity), plan)
+        return simulate(self._sized(sizes, capacity), self._plan_at(sizes, plan))
 
     def simulate(self, state: State) -> Profile:
         plan = replace(state.plan, setting=Setting(allocator=allocator_of(state)))
@@ -100,7 +117,7 @@ class Exploration:
         return self._curve(self.state.sizes)
 
     def _curve_at(self, sizes: Sizes) -> list[tuple[float, int]]:
-        profiles = (simulate(self._sized(sizes), plan) for plan in self.frontier["plan"])
+        profiles = (self._profile_at(sizes, None, plan) for plan in self.frontier["plan"])
         return [(profile.recompute, profile.peak_bytes) for profile in profiles]
 
     @cached_property
@@ -137,7 +154,7 @@ class Exploration:
         )
         gpu, allocator = self.graph.gpu or None, allocator_of(state)
         setting = Setting(**sizes, capacity=state.capacity, gpu=gpu, allocator=allocator)
-        return replace(state.plan, setting=setting)
+        return replace(self._plan_at(state.sizes, state.plan), setting=setting)
 
     def drawn_with(self) -> dict[str, Any]:
         """The arguments from which both `scene_of` and `plot.timeline` make the picture."""
@@ -158,6 +175,11 @@ class Exploration:
             f'"{self.state.strategy}" is another allocator, for comparison. Training always takes '
             "the framework's own."
         ] * bool(allocator_of(self.state))
+        if self.state.plan.recomputed and self.traced_for(self.state.sizes) is not self.graph:
+            said.append(
+                f"The plan was made in {self.graph.dtype}, and keeps what runs only in "
+                f"{graph.dtype}. For plans made in that, explore with dtype={graph.dtype!r}."
+            )
         if verdict is None or capacity is None:
             return [*said, *graph.doubts]
         return said + ([] if verdict.fits else verdict.explanation()) + capacity.assumptions(graph)
@@ -216,7 +238,10 @@ class Exploration:
 
     def set_plan(self, plan: Plan) -> None:
         """A plan from outside. It moves the sliders as far as they can express it."""
-        setting, (segments, parts) = plan.setting, sliders_of(self.graph, plan)
+        setting = plan.setting
+        if self.traced_for(self.state.sizes.under(setting)) is not self.graph:
+            plan = self.graph.adopt(plan)
+        segments, parts = sliders_of(self.graph, plan)
         changes: dict[str, Any] = {
             "sizes": self.state.sizes.under(setting),
             "capacity": setting.capacity or self.state.capacity,
@@ -232,13 +257,12 @@ class Exploration:
             self._adopt("", plan, CUSTOM, given=plan, **changes)
 
     def toggle(self, position: int, *, keep: bool) -> None:
-        """`position` is in the graph that is shown, which at batch 1 may have other operators."""
+        """`position` is in the graph shown, where other sizes may run other operators."""
         keys, shown = self.graph.topology.keys, self.profile.graph.operators[position]
         if self.profile.graph.topology.keys != keys:
             if shown.key not in keys:
-                raise UsageError(
-                    f"At batch {self.graph.batch}, where plans are made, {shown.name} does not run."
-                )
+                made_at = ", ".join(self.graph.sizes_in_words)
+                raise UsageError(f"At {made_at}, where plans are made, {shown.name} does not run.")
             position = keys.index(shown.key)
         name = self.graph.operators[position].name
         unique = self.graph.select(name).sum() == 1 if name else False

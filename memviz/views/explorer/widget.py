@@ -20,8 +20,9 @@ from memviz.core.plan import Plan, as_plan
 from memviz.core.stages import stage_named
 from memviz.core.timeline import Timeline
 from memviz.core.workload import Workload
+from memviz.frameworks import dispatch
 from memviz.measuring.measurement import Measurement
-from memviz.models import open_workload, trace_for
+from memviz.models import open_workload, trace, trace_for
 from memviz.simulation.profile import Profile
 from memviz.sizing.capacity import Capacity
 from memviz.sizing.fitting import Fit
@@ -75,13 +76,28 @@ def explore(
     traced_for = capacity if given is None else given.setting.gpu
     card = Capacity.of(traced_for).card if traced_for else None
     graph = trace_for(card.name if card else None, model, inputs, options)
+    saved_in = None if given is None or options.get("dtype") else given.setting.dtype
+    if graph.is_eager and saved_in not in (None, graph.dtype):
+        options = options | {"dtype": saved_in}
+        graph = trace_for(card.name if card else None, model, inputs, options)
     gpu = {"gpu": graph.gpu} if graph.gpu and card else {}
     arguments = (model,) if inputs is None else (model, inputs)
     sources = Sources(variables, _namer(graph.name, folder), arguments, gpu | options)
     if not isinstance(plan, Plan | None):
         sources.files.append((given, Path(plan).expanduser().absolute()))
-    exploration = Exploration(graph, given, capacity, frozenset(options))
-    return Explorer(exploration, _workload(graph, model, inputs, options), sources)
+    workload = _workload(graph, model, inputs, options)
+    trace_in = _tracer(graph, workload) if workload and graph.is_eager else None
+    exploration = Exploration(graph, given, capacity, frozenset(options), trace_in)
+    return Explorer(exploration, workload, sources)
+
+
+def _tracer(graph: Graph, workload: Workload) -> Callable[[str], Graph]:
+    """Traces the same step and loop in another dtype."""
+    same = ("batch", "length", "device", "master_weights", "keep_output", "expandable_segments")
+    workload = workload.changed(gpu=graph.gpu or None, **{n: getattr(graph, n) for n in same})
+    if not isinstance(workload.model, str):  # an autocast around this call is gone by then
+        workload = dispatch.framework_of(workload).settled(workload)
+    return lambda dtype: trace(workload, dtype=dtype)
 
 
 def _workload(graph: Graph, model: Any, inputs: Any, options: dict[str, Any]) -> Workload | None:
