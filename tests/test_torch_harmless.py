@@ -97,6 +97,19 @@ def test_a_large_frozen_teachers_moving_average_stops_the_step(prepare):
         loss.backward()
 
 
+def test_compiled_checkpoints_train_the_same_and_stop_for_a_changed_weight():
+    plain, x = blocks(), torch.randn(256, 32)
+    model = exported(copy.deepcopy(plain), x)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for each in (plain, compiled):
+        each(x).relu_().square().sum().backward()
+    torch.testing.assert_close(gradients(model), gradients(plain), rtol=0, atol=0)
+    loss = compiled(x).sum()
+    fused_step(model)
+    with STOPS[exported]():
+        loss.backward()
+
+
 class Scaled(nn.Linear):
     """Autograd saves a view of `weight`, and `scale` itself."""
 

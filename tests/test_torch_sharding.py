@@ -66,6 +66,19 @@ def test_a_sharded_model_is_traced_with_its_own_settings_and_takes_a_plan():
             mv.measure(model, (tokens,), progress=False)
 
 
+@pytest.mark.parametrize("how", ["applied", "exported"])
+def test_gathering_weights_again_is_no_change_but_writing_to_a_shard_is(how):
+    with fake_group(4):
+        setup = Setup(batch=8, plan=how, model={"width": 32})
+        model = setup.wrapped(graph := setup.graph(), setup.plan_for(graph))
+        first, second, third = (model(setup.tokens()) for _ in range(3))
+        first.backward(retain_graph=True), first.backward(), second.backward()
+        for weight in model.layers[1].parameters():
+            weight.detach().to_local().data.mul_(0.5)
+        with pytest.raises(RuntimeError, match=r"weight of layers\.1"):
+            third.backward()
+
+
 def test_other_settings_and_a_plan_for_one_card_are_said():
     with fake_group(4):
         model, tokens = Decoder(), Setup(batch=8).tokens()

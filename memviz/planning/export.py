@@ -14,6 +14,7 @@ from memviz.support.errors import DepartureWarning, PlanError, warn
 from memviz.support.files import FilePath, write_file
 from memviz.support.units import format_size
 
+_JOINED = ("torch/exported.py", "torch/checksums.py", "torch/segment_weights.py", "python_state.py")
 _IMPORTS = re.compile(r"(?m)\n(?:^(?:import|from) [\w.]+.*\n\n?)+")
 
 
@@ -76,8 +77,7 @@ def _as_checkpoints(tree: ModuleTree, profile: Profile) -> Profile:
 def _template() -> str:
     """`exported.py`, with the modules of ours that it imports joined to it."""
     sources = [
-        files("memviz.frameworks").joinpath(name).read_text(encoding="utf-8")
-        for name in ("torch/exported.py", "torch/checksums.py", "python_state.py")
+        files("memviz.frameworks").joinpath(name).read_text(encoding="utf-8") for name in _JOINED
     ]
     introduction = _IMPORTS.split(sources[0])[0]
     lines = {*"".join(_IMPORTS.findall("".join(sources))).splitlines()} - {""}

@@ -48,11 +48,18 @@ class Checksum:
             require_zero(now.sub_(then), error)
 
 
+def checksums_of(tensors: list[Any]) -> Any:
+    """As one tensor, for a compiled graph to save. All are on one device."""
+    totals = torch.zeros(len(tensors), dtype=torch.int64, device=tensors[0].device)
+    for tensor, total in zip(tensors, totals, strict=True):
+        if _can_be_read(storage := tensor.untyped_storage(), span := span_of(tensor)):
+            _add_up(storage, span, total)
+    return totals
+
+
 def _can_be_read(storage: Any, span: Span) -> bool:
-    """A CUDA graph cannot wait for a verdict. The steps that warm it up have had theirs."""
-    if (kind := storage.device.type) == "cuda" and torch.cuda.is_current_stream_capturing():
-        return False
-    return bool(kind != "meta" and span[0] < span[1] <= storage.nbytes())
+    """Not a fake tensor's, nor one that FSDP has emptied."""
+    return bool(storage.device.type != "meta" and span[0] < span[1] <= storage.nbytes())
 
 
 def _add_up(storage: Any, span: Span, total: Any) -> None:
@@ -94,6 +101,8 @@ _unread: weakref.WeakValueDictionary[int, _Findings] = weakref.WeakValueDictiona
 
 def require_zero(finding: Any, error: Exception) -> None:
     """A GPU is waited for only once, as the backward pass ends."""
+    if finding.is_cuda and torch.cuda.is_current_stream_capturing():
+        return  # a CUDA graph cannot wait. The steps that warm it up are checked
     backward_pass = torch._C._current_graph_task_id()
     if backward_pass < 0 or not _is_slow_to_read(finding):
         if finding.item():

@@ -22,7 +22,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 from torch.utils.checkpoint import create_selective_checkpoint_contexts as _selective_contexts
 
 from memviz.frameworks.python_state import noted, reachable
-from memviz.frameworks.torch.checksums import Checksum, Span, require_zero, span_of
+from memviz.frameworks.torch.checksums import require_zero
+from memviz.frameworks.torch.segment_weights import Weight, guarded, has_own_bytes, is_weight
 
 SEGMENTS: list[list[str]] = []
 """Each is a module, or several that follow each other in a Sequential."""
@@ -36,7 +37,6 @@ COMPARES_RUNS = True
 """Whether a few values of each saved tensor are compared between a segment's two runs."""
 COSTLY = re.compile("")
 """The kinds of operator that `KEPT` counts."""
-_WRAPS_OTHERS = torch._C.DispatchKey.Python
 
 
 def add_checkpoints(model: Any) -> Any:
@@ -107,7 +107,9 @@ def _checkpointed(name: str, roots: list[Any], calls: list[Any], args: Any, kwar
             return _in_turn(calls, *pytree.tree_unflatten(leaves, nesting))
 
     policy = {"context_fn": partial(_keeping, KEPT[name])} if name in KEPT else {}
-    return checkpoint(run, *leaves, use_reentrant=False, **policy)
+    output = checkpoint(run, *leaves, use_reentrant=False, **policy)
+    is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return guarded(output, name, roots) if is_compiled else output
 
 
 def _keeping(kept: tuple[str, ...]) -> tuple[Any, Any]:
@@ -187,9 +189,9 @@ class _Past:
         self.samples: list[Any] = []
         self.put_back = self._now(_without_graph)
         weights = [each for root in roots for each in root.parameters()]
-        weights += filter(_is_weight, (*own, *arguments))
+        weights += filter(is_weight, (*own, *arguments))
         uncopied = {id(each): each for each in weights if not is_copied(each)}
-        self.weights = [_Weight(each) for each in uncopied.values()]
+        self.weights = [Weight(each) for each in uncopied.values()]
 
     def _now(self, held: Callable[[Any], Any] = lambda item: item) -> list[Callable[[], object]]:
         storages = dict.fromkeys(each.untyped_storage() for each in self.tensors)
@@ -202,13 +204,8 @@ class _Past:
 
     @contextmanager
     def again(self) -> Iterator[None]:
-        changed = RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace "
-            f"operation: a weight of {self.name}. This step's gradients are not to be used. Call "
-            "backward before changing weights, or take that module out of SEGMENTS."
-        )
         for weight in self.weights:
-            weight.require_same(changed)
+            weight.require_same(self.name)
         present, samples = self._now(), list[Any]()
         for step in self.put_back:
             step()
@@ -224,42 +221,6 @@ class _Past:
             )
             with torch._C._DisableTorchDispatch():  # a policy costs Python for each operator
                 _require_agreement(self.samples, samples, differs)
-
-
-class _Weight:
-    """As it was in the first run."""
-
-    def __init__(self, tensor: Any) -> None:
-        self.tensor, self.version = tensor, tensor._version
-        self.checksums = [Checksum(*each) for each in _bytes_of(tensor)]
-
-    def require_same(self, error: Exception) -> None:
-        if self.tensor._version != self.version:
-            raise error
-        for checksum, (storage, span) in zip(self.checksums, _bytes_of(self.tensor), strict=False):
-            checksum.require_same(storage, span, error)
-
-
-def _is_weight(value: Any) -> bool:
-    """Or a view of one."""
-    if not isinstance(value, torch.Tensor):
-        return False
-    whole = value if value._base is None else value._base
-    return isinstance(whole, torch.nn.Parameter) or bool(whole.is_leaf and whole.requires_grad)
-
-
-def _bytes_of(tensor: Any) -> Iterator[tuple[Any, "Span"]]:
-    if hasattr(tensor, "__tensor_flatten__"):  # a sharded or quantized one holds other tensors
-        for name in tensor.__tensor_flatten__()[0]:
-            if isinstance(part := getattr(tensor, name), torch.Tensor):
-                yield from _bytes_of(part)
-    elif not torch.nn.parameter.is_lazy(tensor) and _has_own_bytes(tensor):
-        yield tensor.untyped_storage(), span_of(tensor)
-
-
-def _has_own_bytes(tensor: Any) -> bool:
-    is_dense = tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and not torch._C._dispatch_keys(tensor).has(_WRAPS_OTHERS)
 
 
 _SETTINGS = [
@@ -312,7 +273,7 @@ def _sampling(samples: list[Any]) -> Iterator[None]:
 
     def sampled(tensor: Any) -> Any:
         with torch._C.DisableTorchFunction():  # a second run may not get the subclass again
-            if COMPARES_RUNS and tensor.grad_fn is not None and _has_own_bytes(tensor):
+            if COMPARES_RUNS and tensor.grad_fn is not None and has_own_bytes(tensor):
                 places = tuple(slice(n // 4, None, max(n // 2, 1)) for n in tensor.shape)
                 with torch._C._DisableTorchDispatch():
                     samples.append(tensor.detach()[places].clone().flatten())
