@@ -14,7 +14,9 @@ import pytest
 from networks import mlp, sym
 
 import memviz as mv
+from memviz.frameworks import worker
 from memviz.frameworks.mxnet import marks
+from memviz.frameworks.mxnet.profiler import MemoryMeter
 from memviz.measuring import harness
 
 ROWS = {"data": (64, 16)}
@@ -42,6 +44,18 @@ def test_prediction_and_measurement_agree(name, batch, device):
     assert result.planned.process_bytes < result.plain.process_bytes
     assert result.device.startswith(device)
     assert_same_training(result)
+
+
+def test_the_meter_is_exact_whichever_thread_allocates_or_frees_last():
+    def readings():
+        meter, kept = MemoryMeter(mx.cpu()), []
+        for _ in range(40):
+            kept.append(mx.nd.empty(100) + 1)  # this thread allocates one, and the engine the other
+            mx.nd.waitall()
+            kept.append(mx.nd.empty(50))
+            yield meter.growth()
+
+    assert set(worker.stream(readings, {}, timeout=60)) == {600}
 
 
 def _recurrent(x):

@@ -42,15 +42,19 @@ class MemoryMeter:
     """The bytes that MXNet's allocator has handed out on one device."""
 
     def __init__(self, context: Any) -> None:
-        self._recording = Recording(memory=True)
+        self._recording, self._context = Recording(memory=True), context
         self._sample = re.compile(rf'"Memory: {context.device_type}/{context.device_id}": (\d+)')
         self.peak = self._now = 0
 
     def now(self) -> int:
-        samples = [int(sample) for sample in self._sample.findall(self._recording.news())]
-        self._now = samples[-1] if samples else self._now
-        self.peak = max([self.peak, *samples])
+        """Threads' samples come in any order, so a last one is made when all else is at rest."""
+        self.peak = max([self.peak, *self._samples()])
+        import_mxnet().nd.empty(1, self._context)
+        self._now = min(self._samples())  # once that array is freed
         return self._now
+
+    def _samples(self) -> list[int]:
+        return [int(sample) for sample in self._sample.findall(self._recording.news())]
 
     def growth(self) -> int:
         """Since the last reading."""
