@@ -196,11 +196,11 @@ def test_a_missing_second_input_and_a_shape_that_depends_on_values_are_named():
         mv.trace(chosen, {"data": (4, 8), "index": (4,)})
 
 
-def test_a_difference_from_the_engine_is_a_warning(monkeypatch):
+def test_a_difference_from_the_engine_is_an_error(monkeypatch):
     stream = tracing.worker.stream
     wrong = lambda *a, **k: (each._replace(engine_mib=[(mv.Plan(), 7)]) for each in stream(*a, **k))  # noqa: E731
     monkeypatch.setattr(tracing.worker, "stream", wrong)
-    with pytest.warns(mv.MismatchWarning, match="memviz counts 0 MiB and MXNet 7 MiB"):
+    with pytest.raises(mv.ModelError, match="memviz counts 0 MiB and MXNet 7 MiB"):
         mv.trace(mlp(), {"data": (4, 8)})
 
 

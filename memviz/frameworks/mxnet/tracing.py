@@ -22,7 +22,7 @@ from memviz.frameworks.mxnet.network import Network, is_alias, position_of
 from memviz.frameworks.mxnet.portable import PortableSymbol
 from memviz.frameworks.mxnet.step import SymbolStep
 from memviz.frameworks.sketch import Sketch, Value, graph_from
-from memviz.support.errors import MismatchWarning, ModelError, ShapeError, TrainingWarning, warn
+from memviz.support.errors import ModelError, ShapeError, TrainingWarning, warn
 from memviz.support.units import ITEM_BYTES, MIB, Shape
 
 T = TypeVar("T")
@@ -57,15 +57,16 @@ def trace_all(workloads: Sequence[Workload], *, resizable: bool = True) -> Itera
         if unsafe_marks:
             warn(
                 f"{graph.name} is marked to recompute {unsafe_marks}. As it is, it fails or trains "
-                "wrongly. `apply` with a plan from this graph replaces its marks.",
+                "wrongly. `apply` with a new plan from this graph replaces its marks.",
                 TrainingWarning,
             )
         for plan, theirs in engine_mib:
             if (ours := simulate(graph, plan).engine_bytes // MIB) != theirs:
-                warn(
+                raise ModelError(
                     f"For {graph.name} at batch {graph.batch}, memviz counts {ours:,} MiB and "
-                    f"MXNet {theirs:,} MiB, so figures for this model are approximate.",
-                    MismatchWarning,
+                    f"MXNet {theirs:,} MiB, so its figures would be wrong. An operator may reuse "
+                    "memory in a way that memviz does not know: end the model before an unusual "
+                    "layer (until=, --until)."
                 )
         yield graph.at(batch=batch)
 
