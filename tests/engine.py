@@ -69,13 +69,6 @@ def differences(ours, theirs):
     ]
 
 
-def unread_second_runs(symbol, shapes, kind):
-    """The layers of that kind that run again with nothing reading their first output."""
-    listing = bind(symbol, shapes).debug_str()
-    again = re.findall(rf"Op:{kind}, Name=(\S+)_mirror\n", listing)
-    return {name for name in again if f"={name}_mirror(0)" not in listing}
-
-
 def order(symbol, shapes):
     """Each step's kind of operator, and whether it is a twin."""
     steps = re.findall(r"^Op:(\S+), Name=(.*)$", bind(symbol, shapes).debug_str(), re.M)

@@ -2,10 +2,9 @@
 
 from types import SimpleNamespace
 
-import mxnet as mx
 import pynvml
 import pytest
-from networks import mlp, sym
+from networks import mlp
 
 import memviz as mv
 from memviz.frameworks import dispatch
@@ -107,21 +106,3 @@ def test_auto_says_why_it_passes_over_a_driver_but_not_that_there_is_none(machin
     assert "CUDA_VISIBLE_DEVICES=3" in dispatch.named("mxnet").choose_device("auto")[1]
     monkeypatch.setattr(pynvml, "nvmlDeviceGetUUID", refusing(pynvml.NVML_ERROR_GPU_IS_LOST))
     assert "cannot list the cards" in dispatch.named("mxnet").choose_device("auto")[1]
-
-
-def test_two_updates_with_a_gpus_momentum_equal_one_with_the_models():
-    symbol, inputs = mlp(lambda x: sym.BatchNorm(x, momentum=0.8, name="norm")), {"data": (16, 8)}
-    graph = mv.trace(symbol, inputs)
-    for_gpu = mv.apply(symbol, graph.plan_for(graph.select("*")), device="cuda")
-
-    def moving_mean(model, updates):
-        bound = model.simple_bind(mx.cpu(), **inputs)
-        bound.arg_dict["first_bias"][:] = 3
-        for _ in range(updates):
-            bound.forward(is_train=True)
-            bound.backward()
-        mx.nd.waitall()  # the executor does not tell the engine that it writes the statistics
-        return bound.aux_dict["norm_moving_mean"].asnumpy()
-
-    assert moving_mean(for_gpu, 2) == pytest.approx(moving_mean(symbol, 1), rel=1e-5)
-    assert mv.apply(for_gpu, mv.Plan(), device="cuda").attr_dict()["norm"] == {"momentum": "0.8"}

@@ -1,6 +1,9 @@
 """A planned block against the original, in the loops that people write."""
 
+import itertools
 import random
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import mxnet as mx
@@ -10,6 +13,8 @@ from mxnet import autograd, gluon
 from mxnet.gluon import nn
 
 import memviz as mv
+from memviz.frameworks import worker
+from memviz.frameworks.mxnet.profiler import MemoryMeter
 from tools.gluon_memory import training_peaks
 
 SHAPE = (4, 3, 16, 16)
@@ -180,16 +185,86 @@ def test_several_inputs_and_outputs():
     np.testing.assert_allclose(*results, rtol=1e-5)
 
 
-def test_dropout_follows_the_seed():
-    def mask(seed):
-        mx.random.seed(seed)
-        net = nn.HybridSequential()
-        net.add(nn.Dense(64, bias_initializer="ones"), nn.Dropout(0.5))
-        net.initialize()
+def test_two_planned_blocks_of_different_sizes_train_in_one_step():
+    (small := nn.Conv2D(3, 1)).initialize(), (large := network()).initialize()
+    gradients = []
+    for first, second in ((small, large), (mv.apply(small, mv.Plan()), mv.apply(large, mv.Plan()))):
         with autograd.record():
-            return (mv.apply(net, mv.Plan())(mx.nd.ones((4, 2))).asnumpy() == 0).tolist()
+            loss = second(first(images(0, mx.cpu()))).square()
+        loss.backward()
+        gradients.append(small.weight.grad().asnumpy())
+    np.testing.assert_allclose(*gradients, rtol=1e-3, atol=1e-6)
 
-    assert mask(1) == mask(1) != mask(2)
+
+def test_a_script_may_end_while_its_steps_are_still_queued():
+    script = """if True:
+        import memviz as mv, mxnet as mx
+        (block := mx.gluon.nn.Conv2D(32, 3, in_channels=32)).initialize()
+        planned = mv.apply(block, mv.Plan())
+        for _ in range(20):
+            with mx.autograd.record():
+                planned(mx.nd.ones((16, 32, 64, 64))).backward()
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, "Error" in done.stderr) == (0, False)
+
+
+def dropping_in_a_loop(_, f, x):
+    return f.contrib.foreach(lambda row, states: (f.Dropout(row), states), x, [])[0]
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda _, f, x: f.Dropout(x),
+        lambda _, f, x: x + f.random.normal(shape=(4, 4, 16, 16)),
+        dropping_in_a_loop,
+    ],
+)
+def test_random_operators_follow_the_seed_at_every_call_and_on_every_device(middle):
+    contexts = [mx.cpu(0), mx.cpu(1)]
+    (block := Scripted(middle)).initialize(mx.init.Xavier(), contexts)
+    block(images(0, contexts[0]))  # draws the weights
+    planned = mv.apply(block, mv.Plan())
+
+    def outputs(seed):
+        mx.random.seed(seed)
+        with autograd.record():
+            found = [planned(images(0, each)) for each in contexts * 2]
+        return [each.asnumpy().tobytes() for each in found]
+
+    first, other, again = map(outputs, (1, 2, 1))
+    assert first == again
+    assert len({*first, *other}) == 8
+
+
+def test_a_block_that_draws_nothing_leaves_the_random_numbers_to_its_caller(plan, tmp_path):
+    drawn = []
+    for net in pair(plan, [mx.cpu()], tmp_path):
+        mx.random.seed(0)
+        with autograd.record():
+            net(images(0, mx.cpu())).backward()
+        drawn.append(
+            [mx.nd.random.randint(0, 1000, 4).asnumpy(), mx.nd.random.normal(shape=4).asnumpy()]
+        )
+    np.testing.assert_array_equal(*drawn)
+
+
+def test_a_batch_norm_that_is_frozen_after_planning_stays_with_cudnn():
+    graph = mv.trace(net := network(), {"data": SHAPE})
+    net.initialize()
+    planned = mv.apply(net, graph.plan_for(graph.select("*")))
+
+    def leaving_cudnn():
+        with autograd.record():
+            planned(images(0, mx.cpu())).backward()
+        attributes = planned._known[-1].executors.symbol.attr_dict()
+        return [attributes[f"{net[at].name}_fwd"].get("cudnn_off") for at in (1, 4, 7)]
+
+    assert leaving_cudnn() == ["True"] * 3
+    for layer in (net[0], net[1]):
+        layer.collect_params().setattr("grad_req", "null")
+    assert leaving_cudnn() == [None, "True", "True"]
 
 
 class Scripted(gluon.HybridBlock):
@@ -294,13 +369,18 @@ def test_a_planned_block_follows_its_python_as_gluon_does(build):
         (lambda: Scripted(inner, hybridized(nn.PReLU())), "PReLU slope"),
         (lambda: Scripted(lambda _, f, x: f.broadcast_mul(x, x[0:1])), "is indexed"),
         (lambda: Scripted(stashing), "leaves a result in `helper`"),
+        (lambda: Scripted(asking_a_helper), "arrays and symbols differently"),
+        (lambda: Scripted(lambda _, f, x: x.exp() if hasattr(x, "shape") else x), "for its shape"),
         (hooked, r"conv\d+' has a forward hook"),
         (
             lambda: Scripted(lambda block, _, x: x.exp() if random.random() < 0.5 else x),
             "0 exp where this one has 1",
         ),
     ],
-    ids=["pause", "prelu", "softmax", "hybridized prelu", "index", "stash", "hook", "depth"],
+    ids=[
+        *("pause", "prelu", "softmax", "hybridized prelu", "index", "stash"),
+        *("isinstance", "hasattr", "hook", "depth"),
+    ],
 )
 def test_a_block_that_cannot_be_followed_trains_the_same_and_says_why_once(build, cause):
     with pytest.warns(mv.DepartureWarning, match=cause) as caught:
@@ -333,13 +413,47 @@ def test_hybridizing_later_freezes_the_block_as_it_is_then():
         np.testing.assert_allclose(planned(x).asnumpy(), block(x).asnumpy(), atol=1e-6)
 
 
-def test_a_block_that_tells_arrays_from_symbols_is_warned_of():
-    class Telling(gluon.HybridBlock):
-        def hybrid_forward(self, _, x):
-            return x.exp() if isinstance(x, mx.nd.NDArray) else x.sin()
+def is_array(x):
+    return isinstance(x, mx.nd.NDArray)
 
-    with pytest.warns(mv.TrainingWarning, match="telling.* arrays and symbols"), autograd.record():
-        mv.apply(Telling(), mv.Plan())(mx.nd.ones(SHAPE))
+
+def asking_a_helper(_, f, x):
+    return x.exp() if is_array(x) else x.sin()
+
+
+def test_a_block_that_tells_arrays_from_symbols_is_followed_once_it_is_hybridized():
+    (block := hybridized(Scripted(asking_a_helper))).initialize()
+    planned, x = mv.apply(block, mv.Plan()), images(0, mx.cpu())
+    with autograd.record():
+        np.testing.assert_allclose(planned(x).asnumpy(), block(x).asnumpy(), atol=1e-6)
+
+
+CALLS = 0
+
+
+def test_tracing_and_applying_put_back_global_and_nonlocal_variables():
+    calls, log = 0, []
+
+    def middle(_, f, x):
+        global CALLS
+        nonlocal calls
+        CALLS, calls = CALLS + 1, calls + 1
+        log.append(calls)
+        return x
+
+    graph = mv.trace(block := Scripted(middle), {"data": SHAPE})
+    mv.apply(block, graph.plan)
+    assert (CALLS, calls, log) == (0, 0, [])
+
+
+def test_an_iterator_is_advanced_by_training_alone():
+    steps = itertools.count()
+    (block := Scripted(lambda _, f, x: x * next(steps))).initialize()
+    with pytest.raises(mv.ModelError, match="advances an iterator"):
+        mv.trace(block, {"data": SHAPE})
+    with pytest.warns(mv.DepartureWarning, match="advances an iterator"), autograd.record():
+        mv.apply(block, mv.Plan())(images(0, mx.cpu()))
+    assert next(steps) == 1
 
 
 def test_a_generated_hybrid_forward_belongs_to_no_package():
@@ -357,6 +471,38 @@ def test_a_plan_for_another_block_is_refused_at_once(plan):
 def test_densenet_trains_in_under_half_its_plain_peak():
     peaks = training_peaks("densenet121", [(8, 3, 224, 224)] * 2, ["imperative", "planned"])
     assert peaks["planned"] < 0.5 * peaks["imperative"]
+
+
+def convolutions(activation):
+    net = nn.HybridSequential()
+    for channels in (3, *[16] * 5):
+        net.add(nn.Conv2D(16, 3, padding=1, in_channels=channels), nn.HybridLambda(activation))
+    net.add(nn.GlobalAvgPool2D())
+    return net
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [lambda f, x: f.Activation(x, "relu"), lambda f, x: f.clip(x, 0, 6)],
+    ids=["in any layout", "in the plain layout"],
+)
+def test_the_iteration_has_what_convolutions_take_outside_the_pool(activation):
+    shape = (8, 3, 64, 64)
+    graph = mv.trace(convolutions(activation), {"data": shape})
+    profile = mv.simulate(graph, plan := mv.search_plan(graph, effort="quick", progress=False))
+
+    def train():
+        meter, planned = MemoryMeter(mx.cpu()), mv.apply(convolutions(activation), plan)
+        planned.initialize()
+        for _ in range(3):
+            with autograd.record():
+                planned(mx.nd.ones(shape)).backward()
+            meter.now()
+        yield meter.peak
+
+    [real] = worker.stream(train, {}, timeout=300)
+    assert real > 1.25 * profile.total_bytes
+    assert real == pytest.approx(profile.iteration.reserved_bytes, rel=0.15)
 
 
 def test_memory_stays_bounded_by_the_largest_shape():

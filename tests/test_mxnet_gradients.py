@@ -1,6 +1,7 @@
 """A planned symbol's gradients against the plain one's: for each operator, and in random graphs."""
 
-import math
+import os
+import re
 import warnings
 from itertools import product
 
@@ -9,7 +10,7 @@ import mxnet as mx
 import numpy as np
 import pytest
 from graphs import random_plan
-from networks import mlp, random_network, sym, trace_many
+from networks import mlp, random_network, small_resnet, sym, trace_many
 from recipes import LABEL_SLOTS, SPECIAL, check_each, every_operator, small_variants
 
 import memviz as mv
@@ -165,20 +166,32 @@ def test_random_graphs_train_the_same_under_random_plans(cases, seed):
 
 @pytest.mark.xdist_group("gradients")
 @pytest.mark.parametrize("seed", SEEDS)
-def test_batch_norm_suits_cudnn_and_updates_its_statistics_once(cases, seed):
-    """By MXNet's source, since no GPU is needed to see which second runs have a reader."""
+def test_a_batch_norm_that_runs_twice_leaves_cudnn_and_keeps_its_momentum(cases, seed):
     symbol, graph = cases[seed]
-    planned = mv.apply(symbol, random_plan(graph, seed), device="cuda")
-    unread = engine.unread_second_runs(planned, SHAPES, "BatchNorm")
+    planned = mv.apply(symbol, random_plan(graph, seed))
     listing = engine.bind(planned, SHAPES).debug_str()
     for node in (each for each in Document.of(planned).nodes if each.op == "BatchNorm"):
-        on_cudnn = not node.flag("cudnn_off")
-        assert not (on_cudnn and node.name in unread)
-        updates = 1 + (on_cudnn and f"Name={node.name}_mirror" in listing)
-        assert float(node.attrs.get("momentum", 0.9)) ** updates == pytest.approx(0.9)
-    again = Document.of(mv.apply(planned, mv.Plan(), device="cpu")).nodes
+        assert node.flag("cudnn_off") or f"Name={node.name}_mirror" not in listing
+        assert "momentum" not in node.attrs
+    again = Document.of(mv.apply(planned, mv.Plan())).nodes
     assert not any(each.flag("cudnn_off") for each in again)
-    assert {each.attrs.get("momentum", "0.9") for each in again} == {"0.9"}
+
+
+def test_one_planned_symbol_serves_every_device():
+    symbol, inputs = small_resnet()
+    plan = mv.search_plan(mv.trace(symbol, inputs), effort="quick", progress=False)
+    assert len({mv.apply(symbol, plan, device=d).tojson() for d in ("auto", "cpu", "cuda")}) == 1
+    planned = mv.memonger.search_plan(symbol, ntrial=1, **inputs)
+    twice = re.findall(r"Op:BatchNorm, Name=(\S+)_mirror", engine.bind(planned, inputs).debug_str())
+    assert {planned.attr_dict()[name]["cudnn_off"] for name in twice} == {"True"}
+    plain = engine.trained(symbol, inputs)
+    assert engine.differences(engine.trained(planned, inputs), plain) == []
+
+
+def test_a_symbol_saved_with_the_root_of_its_momentum_gets_its_own_back():
+    marks = {"__force_mirroring__": "True", "__own_momentum__": "0.81"}
+    symbol = sym.BatchNorm(_conv(sym.var("data")), momentum=0.9, name="norm", attr=marks)
+    assert mv.apply(symbol, mv.Plan()).attr_dict()["norm"] == {"momentum": "0.81"}
 
 
 def transformer():
@@ -245,22 +258,59 @@ def test_dropping_a_layer_brings_its_reader_along_or_names_the_cause():
         mv.edit_plan(graph, mv.Plan(), drop="a")
 
 
-def test_a_batch_norm_over_few_values_that_leaves_cudnn_is_warned_of():
-    graph = mv.trace(symbol := mlp(lambda x: sym.BatchNorm(x, name="norm")), ROWS)
-    with pytest.warns(mv.TrainingWarning, match="moves 'norm' from cuDNN"):
-        mv.apply(symbol, graph.plan_for(graph.select("norm")), device="cuda")
+def test_a_models_own_unsafe_marks_are_not_handed_on():
+    symbol = mlp(lambda x: sym.random.normal_like(x, attr={"__force_mirroring__": "True"}) * x)
+    with pytest.warns(mv.TrainingWarning):
+        graph = mv.trace(symbol, ROWS)
+    with pytest.raises(mv.PlanError, match="draws random numbers"):
+        mv.apply(symbol, graph.plan)
+    planned = mv.apply(symbol, mv.search_plan(graph, effort="quick", progress=False))
+    plain = engine.trained(mv.apply(symbol, mv.Plan()), ROWS)
+    assert engine.differences(engine.trained(planned, ROWS), plain) == []
 
 
-def test_shared_statistics_are_safe_on_the_cpu_and_warned_of_on_a_gpu():
+@pytest.mark.parametrize("setting", ["MXNET_BACKWARD_DO_MIRROR", "MXNET_USE_FUSION"])
+def test_a_setting_that_spoils_plans_is_turned_off_unless_the_user_chose_it(monkeypatch, setting):
+    symbol = transformer()
+    monkeypatch.setenv(setting, "1")
+    with pytest.raises(mv.PlanError, match=f"With {setting}=1"):
+        mv.apply(symbol, marking(symbol, "s"))
+    monkeypatch.delenv(setting)
+    mv.apply(symbol, marking(symbol, "s"))
+    assert os.environ[setting] == "0"
+
+
+def _pooled(x):
+    return sym.Pooling(x, global_pool=True)
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        _conv,
+        lambda x: x,
+        lambda x: sym.relu(sym.FullyConnected(x, num_hidden=4)),
+        lambda x: _conv(_pooled(x)),
+        lambda x: sym.broadcast_mul(_pooled(y := _conv(x)), y),
+        lambda x: sym.reshape(sym.FullyConnected(x, num_hidden=64), (0, 4, 4, 4)),
+    ],
+)
+@pytest.mark.parametrize("cudnn_off", [False, True])
+def test_a_batch_norm_over_one_value_a_sample_does_not_leave_cudnn(before, cudnn_off):
+    norm = sym.BatchNorm(before(sym.var("data")), name="norm", cudnn_off=cudnn_off)
+    outline = Outline.of(Document.of(sym.Group([norm, _conv(sym.var("other"))])))
+    [shape] = norm.infer_shape(**SHAPES)[1]
+    is_kept = "norm:BatchNorm#0" in outline.caveats()
+    assert is_kept == (np.prod(shape[2:]) == 1 and not cudnn_off)
+
+
+def test_batch_norms_that_share_their_statistics_are_kept():
     shared = {name: sym.var(f"norm_{name}") for name in ("moving_mean", "moving_var")}
-    symbol = mlp(
-        lambda x: sym.tanh(sym.BatchNorm(sym.tanh(x), use_global_stats=True, **shared)),
-        lambda x: sym.tanh(sym.BatchNorm(sym.tanh(x), name="training", **shared)),
-    )
-    graph = mv.trace(symbol, ROWS)
+    symbol = _conv(sym.var("data"), no_bias=True)
+    for name, is_fixed in (("first", False), ("second", False), ("fixed", True)):
+        symbol = sym.tanh(sym.BatchNorm(symbol, use_global_stats=is_fixed, name=name, **shared))
+    graph = mv.trace(symbol, SHAPES)
     plan = graph.plan_for(graph.select("*"))
-    planned = mv.apply(symbol, plan, device="cpu")
-    assert engine.differences(engine.trained(planned, ROWS), engine.trained(symbol, ROWS)) == []
-    with pytest.warns(mv.TrainingWarning, match="'training' shares its moving statistics"):
-        attributes = mv.apply(symbol, plan, device="cuda").attr_dict()["training"]
-    assert float(attributes["momentum"]) == math.sqrt(0.9)
+    assert not graph.mask(plan)[graph.select("BatchNorm")].any()
+    planned = mv.apply(symbol, plan)
+    assert engine.differences(engine.trained(planned, SHAPES), engine.trained(symbol, SHAPES)) == []

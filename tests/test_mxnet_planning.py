@@ -121,13 +121,13 @@ def test_a_memonger_script_runs_and_its_batch_1_plan_serves_any_batch():
 
 def test_a_plan_survives_rebuilding_and_resizing_its_model(tmp_path):
     def build(batch):  # automatic names count on from one build to the next
-        return mv.trace(mlp(sym.relu, sym.BatchNorm, sym.relu), {"data": (batch, 8)})
+        return mv.trace(mlp(sym.relu, sym.tanh, sym.relu), {"data": (batch, 8)})
 
     first = build(1)
-    first.plan_for(first.select(["relu", "BatchNorm"])).save(tmp_path / "plan.json")
+    first.plan_for(first.select(["relu", "tanh"])).save(tmp_path / "plan.json")
     second = build(64)
     assert first.operators[1].name != second.operators[1].name
-    assert (second.mask(tmp_path / "plan.json") == second.select(["relu", "BatchNorm"])).all()
+    assert (second.mask(tmp_path / "plan.json") == second.select(["relu", "tanh"])).all()
 
 
 def test_a_plan_for_another_model_says_what_differs(small, resnet50):

@@ -11,7 +11,6 @@ from memviz.frameworks.mxnet import applying, cuda, portable, timing, tracing, t
 from memviz.frameworks.trial import Trainer, Trial
 from memviz.support.devices import Device
 from memviz.support.errors import UsageError
-from memviz.support.units import device_kind
 
 
 class MXNet(Framework):
@@ -33,10 +32,10 @@ class MXNet(Framework):
         return tracing.trace_all(workloads)
 
     def apply(self, workload: Workload, plan: Plan, device: str) -> Any:
-        return applying.planned_model(workload, plan, cuda=self._means_cuda(device))
+        return applying.planned_model(workload, plan)
 
     def planned_text(self, workload: Workload, plan: Plan, device: str) -> str:
-        return applying.planned_document(workload, plan, cuda=self._means_cuda(device)).text()
+        return applying.planned_document(workload, plan).text()
 
     def trainer(self, workload: Workload, trial: Trial) -> Trainer:
         return training.SymbolTrainer(workload, trial)
@@ -47,11 +46,6 @@ class MXNet(Framework):
 
     def require_support(self, card: Device) -> None:
         cuda.require_support(card)
-
-    def _means_cuda(self, device: str) -> bool:
-        if device == "auto":
-            return self.choose_device(device)[0].is_cuda
-        return device_kind(device) == "cuda"
 
 
 FRAMEWORK = MXNet()

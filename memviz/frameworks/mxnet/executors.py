@@ -12,6 +12,7 @@ import numpy as np
 
 from memviz.frameworks.mxnet.document import Document
 from memviz.frameworks.mxnet.fence import WriteFence
+from memviz.frameworks.mxnet.hazards import draws
 from memviz.frameworks.mxnet.library import import_mxnet
 from memviz.frameworks.mxnet.portable import input_name
 from memviz.support.units import Shape
@@ -27,7 +28,7 @@ class Bound:
     executor: Any
     inputs: list[Any]
     gradients: list[Any]
-    """For each input and weight, or None."""
+    """Of the inputs and weights that get one."""
     signature: object
     lease: "weakref.ref[Lease] | None" = None
 
@@ -60,8 +61,8 @@ class Executors:
         self._inputs = [input_name(index) for index in self.used_inputs]
         self.weights = [name for name in arguments if name not in self._inputs]
         self.statistics = self.symbol.list_auxiliary_states()
-        seed = self._mx.nd.random.randint(0, 1 << 30, ctx=context).asscalar()
-        _BINDER.submit(_prepare_thread, int(seed), context).result()
+        self._draws = any(map(draws, document.every_node()))
+        _BINDER.submit(_prepare_thread).result()
         self.fence = WriteFence(document, context)
         self._bound: list[Bound] = []
         self._weight_gradients: dict[str, Any] = {}
@@ -80,7 +81,15 @@ class Executors:
             self._inferred = given, list(zip(shapes, names, strict=True))
         return self._inferred[1]
 
-    def forward(self, arguments: list[Any], statistics: list[Any], trained: list[bool]) -> Lease:
+    def next_seed(self) -> int | None:
+        """For one call, from the caller's generator, which is the one that the user seeds."""
+        if not self._draws:
+            return None
+        return int(self._mx.nd.random.randint(0, 1 << 30, ctx=self._mx.cpu()).asscalar())
+
+    def forward(
+        self, arguments: list[Any], statistics: list[Any], trained: list[bool], seed: int | None
+    ) -> Lease:
         inputs, weights = arguments[: len(self._inputs)], arguments[len(self._inputs) :]
         signature = (
             [(each.shape, each.dtype) for each in arguments],
@@ -99,10 +108,17 @@ class Executors:
             self._bound.append(bound := self._bind(inputs, weights, statistics, trained, signature))
         for source, target in zip(inputs, bound.inputs, strict=True):
             source.copyto(target)
-        bound.executor.forward(is_train=True)
+        _BINDER.submit(self._start, bound.executor, seed).result()
         lease = Lease(bound.executor, bound.gradients)
         bound.lease = weakref.ref(lease)
         return lease
+
+    def _start(self, executor: Any, seed: int | None) -> None:
+        """As one job of the binder's, so that no other call comes between a seed and its use."""
+        if seed is not None:
+            self._mx.random.seed(seed, self._context)
+        with self._mx.autograd.train_mode():  # control flow asks its thread for the mode
+            executor.forward(is_train=True)
 
     def _bind(
         self,
@@ -123,7 +139,7 @@ class Executors:
         # A Custom operator's arrays all claim to be on the first CPU, so theirs is the context.
         operands = (own_inputs[0].context, arrays, gradients, requests, statistics)
         executor = _BINDER.submit(self.symbol.bind, *operands).result()
-        return Bound(executor, own_inputs, [gradients.get(name) for name in arrays], signature)
+        return Bound(executor, own_inputs, list(gradients.values()), signature)
 
     def _gradient(self, name: str, array: Any) -> Any:
         """Backward passes take turns, so all executors can share the weights' gradients."""
@@ -145,13 +161,12 @@ class Executors:
         return pointer.value
 
 
-def _prepare_thread(seed: int, context: Any) -> None:
+def _prepare_thread() -> None:
     """A thread's first use of MXNet reads this setting: one workspace instead of four."""
     chosen_by_user = _WORKSPACES in os.environ
     os.environ.setdefault(_WORKSPACES, "1")
     try:
-        mx = import_mxnet()
-        mx.random.seed(seed, context if context.device_type == "gpu" else mx.cpu())
+        import_mxnet().random.seed(0)
     finally:
         if not chosen_by_user:
             del os.environ[_WORKSPACES]

@@ -36,12 +36,12 @@ class WriteFence:
         return self._mx.nd.concat(*parts) if parts else self._one
 
     def exit(self, outputs: list[Any], token: Any) -> list[Any]:
-        """The outputs plus zero, which takes its turn before any gradient reaches the call.
+        """The outputs, sliced to the length of a zero that takes its turn before the call does.
 
-        Multiplying by one leaves their gradients in the plain layout.
+        A slice needs no workspace, and leaves its gradient in the plain layout.
         """
-        zero = self._zero(token, self.turn, self._one).reshape(1)
-        return [self._mx.nd.broadcast_add(each * 1, zero.astype(each.dtype)) for each in outputs]
+        nd, zero = self._mx.nd, self._zero(token, self.turn, self._one).reshape(1)
+        return [nd.slice_like(each, zero.broadcast_to(each.shape[:1]), axes=0) for each in outputs]
 
     def _zero(self, source: Any, mean: Any, variance: Any) -> Any:
         nd = self._mx.nd

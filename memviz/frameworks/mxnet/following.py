@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+from memviz.frameworks.mxnet import user_code
 from memviz.frameworks.mxnet.document import Document
 from memviz.frameworks.mxnet.library import import_mxnet, is_instance
 from memviz.frameworks.mxnet.reuse import is_view
@@ -34,13 +35,14 @@ def running_blocks(block: Any) -> Iterator[Any]:
             yield from running_blocks(child)
 
 
-def _state_of(block: Any) -> list[Any]:
-    return reachable(vars(each) for each in running_blocks(block))
-
-
 def undoing(block: Any) -> Callable[[], None]:
-    """A function that takes back what a call from now on does to attributes and random states."""
-    return noted(_state_of(block))
+    """A function that takes back what a call from now on does to variables and random states."""
+    blocks = list(running_blocks(block))
+    functions = [function for each in blocks for function in user_code.functions_of(each)]
+    put_back = ExitStack()
+    put_back.callback(noted(reachable([*map(vars, blocks), *functions])))
+    put_back.callback(user_code.noted_variables(functions))
+    return put_back.close
 
 
 @contextmanager
@@ -92,7 +94,15 @@ def as_gluon_runs(block: Any) -> Iterator[None]:
             raise IndexError(f"{symbol.name} is indexed, which picks an output instead of a row")
         return pick(symbol, index)
 
+    def lacking(symbol: Any, name: str) -> None:
+        """`hasattr` would hide an AttributeError, and the block would go another way."""
+        caller = inspect.currentframe().f_back.f_globals["__name__"]  # type: ignore[union-attr]
+        if watch.is_on and not caller.startswith("mxnet.") and hasattr(mx.nd.NDArray, name):
+            raise TypeError(f"{symbol.name} is asked for its {name}, which only an array has")
+        raise AttributeError(name)
+
     with Watch() as watch, ExitStack() as patches:
+        patches.enter_context(patch.object(mx.sym.Symbol, "__getattr__", lacking, create=True))
         patches.enter_context(patch.object(mx.sym.Symbol, "__getitem__", picked))
         for each in dict.fromkeys(filter(is_hybridized, running_blocks(block))):
             if not is_instance(each, "gluon.SymbolBlock"):
@@ -106,7 +116,24 @@ def obstacle_before(block: Any) -> str:
     for each in running_blocks(block):
         if each._forward_hooks or each._forward_pre_hooks:
             return f"{each.name!r} has a forward hook, which needs real arrays"
+        if not is_hybridized(each) and _tells_arrays_from_symbols(each):
+            return (
+                f"{each.name!r} may treat arrays and symbols differently (once it is hybridized, "
+                "the plan is followed)"
+            )
+    return why_unrepeatable(block)
+
+
+def why_unrepeatable(block: Any) -> str:
+    """Why a call that the user did not ask for could not be taken back, if it could not."""
+    for each in filter(user_code.advances_an_iterator, running_blocks(block)):
+        return f"{each.name!r} advances an iterator, which cannot be put back (a counter can)"
     return ""
+
+
+def _tells_arrays_from_symbols(block: Any) -> bool:
+    codes = (each.__code__ for each in user_code.functions_of(block))
+    return any(user_code.names_in(code) & _TELL_ARRAYS_FROM_SYMBOLS for code in codes)
 
 
 def obstacle_after(block: Any, document: Document) -> str:
@@ -141,14 +168,3 @@ def _given_head_gradients(document: Document) -> set[int]:
         if position in found and (is_view(node.op) or node.op == "elemwise_add"):
             found.update(node.sources)
     return found
-
-
-def doubt(block: Any) -> str:
-    """A block whose Python may do one thing with arrays and another with symbols."""
-    for each in running_blocks(block):
-        method = getattr(each, "hybrid_forward", None)
-        is_users = method and not str(method.__module__).startswith("mxnet.")
-        names = set(getattr(getattr(method, "__code__", None), "co_names", ()))
-        if is_users and not is_hybridized(each) and names & _TELL_ARRAYS_FROM_SYMBOLS:
-            return str(each.name)
-    return ""

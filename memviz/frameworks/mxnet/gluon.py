@@ -7,6 +7,7 @@ against the optimizer like any other operator, and gradients reach weights and i
 
 import itertools
 import json
+import threading
 import weakref
 from collections.abc import Iterator
 from functools import partial
@@ -28,14 +29,11 @@ from memviz.frameworks.mxnet.portable import (
     input_names,
     takes_optional_inputs,
 )
-from memviz.support.errors import (
-    ModelError,
-    PlanError,
-    TrainingWarning,
-    warn_once,
-)
+from memviz.support.errors import ModelError, PlanError, warn_once
 
 mx = import_mxnet()
+# Calls that are still queued need Python's threads, which end before `atexit` has its turn.
+threading._register_atexit(mx.nd.waitall)  # type: ignore[attr-defined]
 
 _OPERATOR = "memviz_planned_block"
 _TOKEN = ((1, 1), DTYPE)
@@ -56,6 +54,9 @@ class _Known(NamedTuple):
     """What the graph computes. Operators' names are left out: Gluon numbers them afresh."""
     cached_graph: Any
     """Gluon's own at the time, which it drops when a hybridized block is cast or set anew."""
+    model: Outline
+    frozen: set[str]
+    """The BatchNorms that are kept, because they had no backward pass."""
 
 
 class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
@@ -99,10 +100,14 @@ class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
         if obstacle := following.obstacle_before(block):
             self._stand_aside(obstacle)
             return None
-        if any(each._deferred_init for each in block.collect_params().values()):
+        weights = block.collect_params()
+        if any(each._deferred_init for each in weights.values()):
             with following.undone(block), mx.autograd.pause():  # completes the deferred shapes
                 block(*inputs)
+        trained = _trained(weights, arrays)
         known = self._latest.get(identity := (repr(layout), context))
+        if known and known.frozen != known.model.frozen_batch_norms(trained):
+            known = None
         if known and following.is_hybridized(block) and known.cached_graph is block._cached_graph:
             return known
 
@@ -123,9 +128,10 @@ class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
         outline = nodes, document.heads, nesting
         cached = block._cached_graph if following.is_hybridized(block) else None
         if known is None or known.outline != outline:
-            executors = Executors(self._planned(document, arrays), len(arrays), context)
+            frozen = (model := Outline.of(document)).frozen_batch_norms(trained)
+            executors = Executors(self._planned(model, frozen, arrays), len(arrays), context)
             _EXECUTORS[key := str(next(_KEYS))] = executors
-            known = _Known(key, executors, context, nesting, outline, None)
+            known = _Known(key, executors, context, nesting, outline, None, model, frozen)
         self._latest[identity] = known = known._replace(cached_graph=cached)
         awaited = (each for each in self._known if each.executors.open_calls)
         self._known = list({each.key: each for each in (*awaited, *self._latest.values())}.values())
@@ -134,22 +140,17 @@ class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
     def _stand_aside(self, obstacle: str) -> None:
         self._say(f"The plan has no effect, and the block trains as it is: {obstacle}.")
 
-    def _planned(self, document: Document, arrays: list[Any]) -> Document:
-        outline, plan = Outline.of(document), self.plan
-        if name := following.doubt(self.block):
-            self._say(
-                f"{name!r} may treat arrays and symbols differently. Under a plan it gets symbols, "
-                "as if it were hybridized.",
-                TrainingWarning,
-            )
+    def _planned(self, outline: Outline, frozen: set[str], arrays: list[Any]) -> Document:
+        plan = self.plan
         try:
             plan.check(outline.fingerprint, outline.keys.values())
         except PlanError as error:
             self._say(f"{error} For now, operators that the plan does not name are kept.")
             plan = outline.adapted(plan)
-        cuda = arrays[0].context.device_type == "gpu"
+        if plan.recomputed & frozen:
+            plan = outline.adapted(Plan(plan.recomputed - frozen))
         float64 = any(each.dtype == np.float64 for each in arrays)
-        return outline.marked(document, plan, cuda=cuda, float64=float64)
+        return outline.for_training(plan, float64=float64)
 
     def _train(self, known: _Known, arrays: list[Any]) -> Any:
         key, executors, context, nesting, *_ = known
@@ -162,12 +163,16 @@ class PlannedBlock(mx.gluon.HybridBlock):  # type: ignore[misc, name-defined]
             *(weights[name].grad_req != "null" for name in executors.weights),
         ]
         arguments, statistics = [*fed, *held][: len(trained)], held[len(executors.weights) :]
+        # MXNet allocates a gradient for every argument, so what needs none goes as a state.
+        untrained = itertools.compress(arguments, (not each for each in trained))
         fence = executors.fence
-        states = [(each.shape, np.dtype(each.dtype).name) for each in (*statistics, fence.turn)]
+        states = (*untrained, *statistics, fence.turn)
+        kinds = [(each.shape, np.dtype(each.dtype).name) for each in states]
         # Inferred here, because inferring within the operator's own inference corrupts that.
-        described = json.dumps([trained, [*executors.results(arguments), _TOKEN], states])
+        results = [*executors.results(arguments), _TOKEN]
+        described = json.dumps([trained, results, kinds, executors.next_seed()])
         entrance = fence.entrance(dict(zip(executors.statistics, statistics, strict=True)))
-        operands = (*arguments, entrance, *statistics, fence.turn)
+        operands = (*itertools.compress(arguments, trained), entrance, *states)
         *outputs, token = mx.nd.Custom(*operands, op_type=_OPERATOR, key=key, described=described)
         outputs = fence.exit(outputs, token)
         outputs = [each.as_np_ndarray() for each in outputs] if mx.is_np_array() else outputs
@@ -185,6 +190,12 @@ def _named(layout: Any, numbers: Iterator[int]) -> Any:
     if isinstance(layout, list):
         return [_named(part, numbers) for part in layout]
     return None if layout < 0 else input_name(next(numbers))
+
+
+def _trained(weights: Any, inputs: list[Any]) -> set[str]:
+    """The names of the variables that get a gradient."""
+    recorded = {input_name(index) for index, each in enumerate(inputs) if _is_recorded(each)}
+    return recorded | {name for name, each in weights.items() if each.grad_req != "null"}
 
 
 def _held(weights: Any, executors: Executors, context: Any) -> list[Any]:
@@ -223,13 +234,15 @@ def _is_recorded(array: Any) -> bool:
 class _BlockCall(mx.operator.CustomOp):  # type: ignore[misc, name-defined]
     """One call of the block. It holds an executor from its forward pass to its backward pass."""
 
-    def __init__(self, executors: Executors, trained: list[bool]) -> None:
-        self._executors, self._trained = executors, trained
+    def __init__(self, executors: Executors, trained: list[bool], seed: int | None) -> None:
+        self._executors, self._trained, self._seed = executors, trained, seed
         self._lease: Lease | None = None
         executors.open_calls.add(self)
 
     def forward(self, is_train: bool, req: Any, in_data: Any, out_data: Any, aux: Any) -> None:
-        self._lease = self._executors.forward(in_data[:-1], aux[:-1], self._trained)
+        given, states = iter(in_data), iter(aux[:-1])
+        arguments = [next(given if is_trained else states) for is_trained in self._trained]
+        self._lease = self._executors.forward(arguments, list(states), self._trained, self._seed)
         self._deliver([*self._lease.executor.outputs, None], out_data, req)
 
     def backward(
@@ -253,15 +266,25 @@ class _BlockCall(mx.operator.CustomOp):  # type: ignore[misc, name-defined]
             target.wait_to_read()
 
 
+class _Unremembered(list[int]):
+    """Dependencies that the engine gets, but not MXNet's Python, which reads them by iterating.
+
+    It remembers those of the latest Custom operator for all, and then fails in a smaller one.
+    """
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(())
+
+
 @mx.operator.register(_OPERATOR)
 class _Description(mx.operator.CustomOpProp):  # type: ignore[misc, name-defined]
     def __init__(self, key: str, described: str) -> None:
         super().__init__(need_top_grad=True)
         self._executors = _EXECUTORS[key]
-        self._trained, self._results, self._states = json.loads(described)
+        self._trained, self._results, self._states, self._seed = json.loads(described)
 
     def list_arguments(self) -> list[str]:
-        return [f"argument{index}" for index in range(len(self._trained) + 1)]
+        return [f"argument{index}" for index in range(sum(self._trained) + 1)]
 
     def list_auxiliary_states(self) -> list[str]:
         return [f"state{index}" for index in range(len(self._states))]
@@ -278,7 +301,8 @@ class _Description(mx.operator.CustomOpProp):  # type: ignore[misc, name-defined
         )
 
     def declare_backward_dependency(self, out_grad: Any, in_data: Any, out_data: Any) -> Any:
-        return out_grad + in_data  # so that the optimizer waits until the weights have been read
+        """With the weights, so that the optimizer waits until they have been read."""
+        return _Unremembered(out_grad + in_data)
 
     def create_operator(self, *_: Any) -> _BlockCall:
-        return _BlockCall(self._executors, self._trained)
+        return _BlockCall(self._executors, self._trained, self._seed)

@@ -41,6 +41,12 @@ _NEED_EVERY_OUTPUT = re.compile(
 _KEEP_LAYOUT = {"BatchNorm", "Concat", "add_n", "elemwise_add", "_copy"}
 """Of those whose backward pass leaves their output free to be overwritten."""
 
+_ADD_POSITIONS = re.compile(
+    r"Reshape|reshape_like|_np.?_reshape|Deconvolution|UpSampling|(_np.?_)?(broadcast_(to|like|axis)"
+    r"|tile|repeat|stack)|_contrib_BilinearResize2D"
+)
+"""These may make an image or a sequence of one vector for each sample."""
+
 _HAND_GRADIENTS_ON = {"add_n", "elemwise_add", "_contrib_round_ste", "_contrib_sign_ste"}
 """Their backward pass does not wait for their second run."""
 _LONGEST_HANDING_ON = 3
@@ -65,8 +71,16 @@ class Caveat(NamedTuple):
     """Groups of keys. One that is recomputed whole makes it safe."""
 
 
+def draws(node: Node) -> bool:
+    """Whether it uses up random numbers."""
+    if node.op == "RNN":
+        return float(node.attrs.get("p", 0)) > 0
+    is_rrelu = node.op == "LeakyReLU" and node.attrs.get("act_type") == "rrelu"
+    return is_rrelu or bool(_RANDOM.match(node.op))
+
+
 def why_pinned(node: Node) -> str:
-    if _RANDOM.match(node.op) or (node.op == "LeakyReLU" and node.attrs.get("act_type") == "rrelu"):
+    if draws(node):
         return DRAWS_RANDOM_NUMBERS
     if node.subgraphs:
         return "runs a subgraph that holds state"
@@ -115,7 +129,7 @@ class Hazards:
         found = ((key, self._caveat(position, float64)) for position, key in self._keys.items())
         return {key: caveat for key, caveat in found if caveat}
 
-    def readers(self, position: int) -> tuple[tuple[str, ...], ...]:
+    def _readers(self, position: int) -> tuple[tuple[str, ...], ...]:
         """Groups of keys. If one is recomputed whole, the node's second run surely has a reader.
 
         That holds whichever weights are frozen, and whichever of the model's outputs are used.
@@ -150,6 +164,13 @@ class Hazards:
             return Caveat("has several outputs, and may go wrong when one of them is not read")
         if self._reads_changing_statistics(node):
             return Caveat("reads moving statistics that another layer updates")
+        if uses_cudnn_statistics(node) and len(self._document.readers[node.inputs[3][0]]) > 1:
+            return Caveat("shares moving statistics, which a GPU would update in another order")
+        if uses_cudnn_statistics(node) and position in self._vectors:
+            return Caveat(
+                "has one value for each sample and channel, so a GPU would give it a smaller "
+                "moving variance (with cudnn_off=True it may be recomputed)"
+            )
         if self._blocked_softmax_inputs.intersection(node.inputs):
             return Caveat("would make MKL-DNN's softmax crash, which must overwrite its input here")
         if node.op in _SKIP_STATISTICS:
@@ -160,7 +181,7 @@ class Hazards:
             reason = "fails unless a recomputed layer reads its output"
         else:
             return None
-        return Caveat(reason, self.readers(position))
+        return Caveat(reason, self._readers(position))
 
     @cached_property
     def _blocked_softmax_inputs(self) -> set[Entry]:
@@ -178,6 +199,22 @@ class Hazards:
             and node.inputs[0][0] in blocked
         }
 
+    @cached_property
+    def _vectors(self) -> set[int]:
+        """Operators that give one vector for each sample, as inputs do without a convolution.
+
+        Over N values, cuDNN's moving variance is larger than MXNet's own by N/(N-1). That is
+        nothing over a batch of images, but 3% over 32 vectors.
+        """
+        has_images = any(node.op in _CONVOLUTIONS for node in self._nodes)
+        vectors: set[int] = set()
+        for position, node in enumerate(self._nodes):
+            sources = [at for at, _ in node.inputs if not self._nodes[at].is_variable]
+            inherits = vectors.issuperset(sources) if sources else not has_images
+            if _flattens(node) or (inherits and not _ADD_POSITIONS.fullmatch(node.op)):
+                vectors.add(position)
+        return vectors
+
     def _reads_changing_statistics(self, node: Node) -> bool:
         return not _updates_statistics(node) and any(
             slot > 2 and _updates_statistics(reader)
@@ -193,6 +230,11 @@ def _is_left_open(node: Node) -> bool:
         return node.flag("infer_range")
     lengths = [int(each) for each in re.findall(r"-?\d{1,24}", node.attrs.get("shape", ""))]
     return min(lengths, default=0) < 1 or node.op == "_zeros_without_dtype"
+
+
+def _flattens(node: Node) -> bool:
+    is_dense = node.op == "FullyConnected" and ("flatten" not in node.attrs or node.flag("flatten"))
+    return is_dense or node.op == "Flatten" or node.flag("global_pool")
 
 
 def _updates_statistics(node: Node) -> bool:

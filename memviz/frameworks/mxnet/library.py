@@ -1,5 +1,6 @@
 """Importing MXNet, and making sense of what it says."""
 
+import os
 import re
 import sys
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy
 
 from memviz.frameworks.messages import as_clause, imported
-from memviz.support.errors import MissingFrameworkError
+from memviz.support.errors import MissingFrameworkError, PlanError
 
 ENGINE_SETTINGS = {
     "MXNET_SUBGRAPH_BACKEND": "NONE",
@@ -20,6 +21,11 @@ ENGINE_SETTINGS = {
     "NNVM_AUTO_SEARCH_MATCH_RANGE": "0",
 }
 """The engine that the simulation describes: its defaults, with operator fusion off."""
+
+_SPOILS_A_PLAN = {
+    "MXNET_BACKWARD_DO_MIRROR": "recomputes what a plan must keep, and gradients may be wrong",
+    "MXNET_USE_FUSION": "fuses operators on a GPU, where a plan then saves less or fails to bind",
+}
 
 _INSTALL = (
     'Install it in Python 3.11 with `pip install mxnet==1.9.1 "numpy==1.23.5"`, '
@@ -36,6 +42,13 @@ def import_mxnet() -> Any:
         ) from None
     except OSError as error:
         raise MissingFrameworkError(_missing_library(str(error))) from None
+
+
+def settle_for_plans() -> None:
+    """Turn off, for this process, what no symbol can turn off for itself. Each bind reads these."""
+    for name, harm in _SPOILS_A_PLAN.items():
+        if os.environ.setdefault(name, "0").lower() not in ("0", "false"):
+            raise PlanError(f"With {name}={os.environ[name]}, MXNet {harm}. Unset it.")
 
 
 def _missing_library(cause: str) -> str:

@@ -1,17 +1,19 @@
 """Plans as MXNet knows them: a `__force_mirroring__` attribute on each recomputed node."""
 
-import math
 from dataclasses import dataclass
-from functools import cached_property
 
 from memviz.core.plan import Fingerprint, Plan, operator_keys, unaccompanied, unsafe_to_recompute
 from memviz.frameworks.mxnet.document import Document, Node
 from memviz.frameworks.mxnet.hazards import Caveat, Hazards, uses_cudnn_statistics, why_pinned
-from memviz.support.errors import DepartureWarning, TrainingWarning, listing, warn
+from memviz.frameworks.mxnet.library import settle_for_plans
+from memviz.support.errors import DepartureWarning, listing, warn
 
 RECOMPUTE = "__force_mirroring__"
 STAGE_MARK = "__mirror_stage__"
 _OWN_MOMENTUM, _OWN_CUDNN_OFF = "__own_momentum__", "__own_cudnn_off__"
+_WITHOUT_CUDNN = {"cudnn_off": "True", _OWN_CUDNN_OFF: "False"}
+"""cuDNN's BatchNorm updates its statistics in every forward run, and fails without a reader.
+MXNet's own kernel needs none, and updates them once, in backward, as it does on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,9 @@ class Outline:
             if nodes[position].flag(RECOMPUTE) and nodes[position].op != "Dropout"
         )
 
-    @cached_property
-    def _hazards(self) -> Hazards:
-        return Hazards(self.document, self.keys)
-
     def caveats(self, *, float64: bool = False) -> dict[str, Caveat]:
         """By key. `float64` says so where the document does not."""
-        return self._hazards.caveats(float64=float64)
+        return Hazards(self.document, self.keys).caveats(float64=float64)
 
     def unsafe_marks(self) -> str:
         """The first of the model's own marks that changes its training, and why."""
@@ -72,9 +70,7 @@ class Outline:
                 return f"{node.name!r}, which {why_pinned(node) or caveats[key].reason}"
         return ""
 
-    def marked(
-        self, document: Document, plan: Plan, *, cuda: bool, float64: bool = False
-    ) -> Document:
+    def marked(self, document: Document, plan: Plan, *, float64: bool = False) -> Document:
         """A document that begins with the model's nodes, carrying this plan and no other."""
         plan.check(self.fingerprint, self.keys.values())
         own_plan = self.own_plan
@@ -85,16 +81,38 @@ class Outline:
                 node = nodes[position]
                 if key not in own_plan and (reason := why_pinned(node)):
                     raise unsafe_to_recompute(node.name, reason)
-                if cuda and uses_cudnn_statistics(node):
-                    node = self._for_cudnn(position, node, recomputed)
+                if uses_cudnn_statistics(node):
+                    node = node.with_attrs(_WITHOUT_CUDNN)
                 nodes[position] = node.with_attrs({RECOMPUTE: "True"})
         return document.with_nodes(nodes)
+
+    def for_training(self, plan: Plan, *, float64: bool = False) -> Document:
+        """For this process to bind. The model's own unsafe marks, which a trace follows, fail."""
+        if plan.recomputed:
+            settle_for_plans()
+        document = self.marked(self.document, plan, float64=float64)
+        for node in document.nodes:
+            if node.flag(RECOMPUTE) and (reason := why_pinned(node)):
+                raise unsafe_to_recompute(node.name, reason)
+        return document
 
     def adapted(self, plan: Plan) -> Plan:
         """Of a plan for another graph of the same model, what this one can safely follow."""
         nodes = self.document.nodes
         keys = plan.recomputed & {key for at, key in self.keys.items() if not why_pinned(nodes[at])}
         return Plan(keys - _lacking(keys, self.caveats()))
+
+    def frozen_batch_norms(self, trained: set[str]) -> set[str]:
+        """The keys of those that have no backward pass, if only these variables get gradients.
+
+        cuDNN updates their statistics all the same, and the kernel of a recomputed one would not.
+        """
+        nodes, differentiated = self.document.nodes, set[int]()
+        for position, node in enumerate(nodes):
+            if (node.is_variable and node.name in trained) or differentiated & {*node.sources}:
+                differentiated.add(position)
+        frozen = self.keys.keys() - differentiated
+        return {self.keys[at] for at in frozen if uses_cudnn_statistics(nodes[at])}
 
     def _safe_part(self, plan: Plan, float64: bool) -> frozenset[str]:
         caveats = self.caveats(float64=float64)
@@ -108,31 +126,6 @@ class Outline:
                 DepartureWarning,
             )
         return plan.recomputed - lacking
-
-    def _for_cudnn(self, position: int, node: Node, recomputed: frozenset[str]) -> Node:
-        """cuDNN's BatchNorm insists on a reader, and updates its statistics in every forward run.
-
-        Two updates with the root of the momentum equal one with the momentum itself. MXNet's own
-        kernel needs no reader, and updates them once, in backward.
-        """
-        if len(self.document.readers[node.inputs[3][0]]) > 1:
-            warn(
-                f"{node.name!r} shares its moving statistics with another layer. On a GPU a plan "
-                "changes the order of their updates, and so their values a little. Gradients stay "
-                'the same. To avoid it, plan with keep="BatchNorm".',
-                TrainingWarning,
-            )
-        if any(map(recomputed.issuperset, self._hazards.readers(position))):
-            own = node.attrs.get("momentum", "0.9")
-            return node.with_attrs({"momentum": repr(math.sqrt(float(own))), _OWN_MOMENTUM: own})
-        if self.document.nodes[node.inputs[0][0]].op == "FullyConnected":  # else N is thousands
-            warn(
-                f"On a GPU, this plan moves {node.name!r} from cuDNN to MXNet's own kernel, whose "
-                "moving variance over N values is smaller by a share of 1/N. Gradients stay the "
-                'same. To avoid it, plan with keep="BatchNorm".',
-                TrainingWarning,
-            )
-        return node.with_attrs({"cudnn_off": "True", _OWN_CUDNN_OFF: "False"})
 
 
 def _lacking(recomputed: frozenset[str], caveats: dict[str, Caveat]) -> set[str]:

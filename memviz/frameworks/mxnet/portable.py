@@ -12,7 +12,7 @@ import numpy as np
 from memviz.core.plan import Plan
 from memviz.core.workload import Workload
 from memviz.frameworks.mxnet.document import Document
-from memviz.frameworks.mxnet.following import undone
+from memviz.frameworks.mxnet.following import undone, why_unrepeatable
 from memviz.frameworks.mxnet.library import error_text, import_mxnet, is_instance
 from memviz.frameworks.mxnet.marks import Outline
 from memviz.support.errors import ModelError, ShapeError
@@ -109,11 +109,13 @@ def unplanned(block: Any) -> Any:
 
 def _block_document(block: Any, names: list[str], *, training: bool) -> Document:
     original, autograd = unplanned(block), import_mxnet().autograd
+    if reason := why_unrepeatable(original):
+        raise ModelError(f"Tracing would change the block: {reason}.")
     with undone(original), autograd.record() if training else autograd.pause():
         document, _ = call_block(original, names or input_names(original))
     if block is original:
         return document
-    return Outline.of(document).marked(document, block.plan, cuda=False)
+    return Outline.of(document).marked(document, block.plan)
 
 
 def call_block(block: Any, names: list[Any]) -> tuple[Document, Any]:

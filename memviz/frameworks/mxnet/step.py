@@ -73,9 +73,9 @@ class SymbolStep:
             dtypes=dtypes,
         )
 
-    def under(self, plan: Plan, *, cuda: bool = False) -> "SymbolStep":
+    def under(self, plan: Plan) -> "SymbolStep":
         float64 = self.precision == "float64"
-        document = self.outline.marked(self.network.document, plan, cuda=cuda, float64=float64)
+        document = self.outline.marked(self.network.document, plan, float64=float64)
         return replace(self, network=self.network.with_document(document))
 
     def variable_shapes(self, batch: int) -> dict[int, Shape]:

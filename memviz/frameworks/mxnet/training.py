@@ -40,7 +40,7 @@ class SymbolTrainer(Trainer):
         mx, trial, workload = import_mxnet(), self.trial, self._source.settings
         self._mx = mx
         self._context = mx.gpu(0) if trial.device.is_cuda else mx.cpu()  # it sees one card alone
-        self._step = SymbolStep.of(self._source).under(trial.plan, cuda=trial.device.is_cuda)
+        self._step = SymbolStep.of(self._source).under(trial.plan)
         self._shapes = self._step.variable_shapes(self._step.inputs.batch)
         self._random = np.random.default_rng(trial.seed)
         name, settings = _OPTIMIZERS[str(workload.optimizer).removesuffix("w")]
