@@ -16,6 +16,7 @@ from memviz.core.timeline import OPTIMIZER, Blocks, Buffers, Coded, Steps, Timel
 from memviz.core.topology import NOBODY, Integers, Mask, Role
 from memviz.simulation.allocators import caching
 from memviz.simulation.fsdp import rank_step
+from memviz.simulation.mkldnn import held_outside_the_pool
 from memviz.support.units import MIB
 
 _RESIDENT = {
@@ -64,9 +65,11 @@ def iteration(graph: Graph, step: Timeline, is_result: Mask, room: int | None) -
     names = updates.steps[updates.first_steps :] * graph.training
     lengths = [1, passes, updates.first_steps * graph.training, passes, len(names)]
     clock = _Clock(*np.cumsum(lengths).tolist())
+    on_the_cpu = held_outside_the_pool(graph, step.steps.names.codes)
     extras = [
         *_resident(graph, clock),
         *_workspaces(graph, step, clock),
+        *(_Extra(*part, 0, clock.end, Use.WORKSPACE) for part in on_the_cpu.items()),
         *_of_updates(graph, clock),
     ]
     held = _held_by_the_loop(graph, step.buffers)
@@ -99,7 +102,8 @@ def iteration(graph: Graph, step: Timeline, is_result: Mask, room: int | None) -
     buffers, blocks = _second_run(both, placed.segments, clock.second)
     untried = {"expandable segments": graph.expandable_segments, "sharding": graph.sharding != NONE}
     unconfirmed = (name for name, is_on in untried.items() if is_on and graph.device == "cuda")
-    origin = replace(step.origin, unconfirmed=" and ".join(unconfirmed))
+    device = "cpu" if on_the_cpu else step.origin.device
+    origin = replace(step.origin, device=device, unconfirmed=" and ".join(unconfirmed))
     timeline = Timeline(
         graph.name, origin, _steps(step.steps, names), buffers, blocks, placed.reserved_bytes
     )
