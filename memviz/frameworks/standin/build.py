@@ -28,7 +28,8 @@ _HEADERS = re.compile(
 _CALL = re.compile(r"\b((?:cu|nccl)[a-z]*[A-Z]\w*)(?:\s*\(|(?<=_v\d)\b)")
 _FROM_THE_COMPILER = (
     "__cudaRegisterFatBinaryEnd __cudaUnregisterFatBinary __cudaRegisterFunction __cudaRegisterVar "
-    "__cudaPushCallConfiguration __cudaPopCallConfiguration __cudaGetKernel __cudaLaunchKernel"
+    "__cudaPushCallConfiguration __cudaPopCallConfiguration __cudaGetKernel __cudaLaunchKernel "
+    "__cudaInitModule"
 )
 
 # What each call does that no C file defines. The first pattern that matches its name decides.
@@ -36,6 +37,7 @@ _LAUNCHES = r"""
     (__cuda|cuda|cu)Launch(Cooperative)?Kernel(Ex|ExC)?
     | cublas\w*([gG]emm|gemv|[dD]ot|trsm|ge(trf|trs|qrf|ls))\w* | cublasLtMatmul
     | cudnnBackendExecute | cudnn(?!Create|Destroy|Find|Get|Set)\w*(Forward|Backward|CTCLoss)\w*
+    | cudnnAddTensor | curandGenerate(Normal|Uniform)?(Double)?
 """
 _IDLE = r"""
     __cuda\w+ | cuInit | cuda(GetLastError|PeekAtLastError|Profiler(Start|Stop))
@@ -46,7 +48,8 @@ _IDLE = r"""
     | cuMem(Map|Unmap|SetAccess|AddressFree)
     | cublas(Destroy|Set[A-Z]\w+)
     | cublasLt(Destroy|\w+(Desc|Layout|Preference)(Create|Destroy|SetAttribute))
-    | cudnn(Create|Destroy|Set)\w* | cudnnBackendFinalize | cudnnGetStream
+    | cudnn(Create|Destroy|Set)\w* | cudnnBackendFinalize | cudnnGetStream | cudnnDeriveBN\w+
+    | curand((Create|Destroy)Generator|Set\w+) | cusolverDn(Create|Destroy|SetStream)
 """
 _BODIES = {
     _LAUNCHES: "int {0}(void) {{ standin_log.launches++; return 0; }}",
