@@ -42,14 +42,19 @@ class MemoryMeter:
     """The bytes that MXNet's allocator has handed out on one device."""
 
     def __init__(self, context: Any) -> None:
-        self._recording, self._context = Recording(memory=True), context
+        self._nd, self._context = import_mxnet().nd, context
+        self._uncounted = self._nd.empty(1, context)
+        self._recording = Recording(memory=True)
         self._sample = re.compile(rf'"Memory: {context.device_type}/{context.device_id}": (\d+)')
         self.peak = self._now = 0
 
     def now(self) -> int:
         """Threads' samples come in any order, so a last one is made when all else is at rest."""
+        # `waitall` returns before the last operator lets go of its arrays, so make that this one.
+        self._nd.waitall()
+        self._uncounted[:] = 0
         self.peak = max([self.peak, *self._samples()])
-        import_mxnet().nd.empty(1, self._context)
+        self._nd.empty(1, self._context)
         self._now = min(self._samples())  # once that array is freed
         return self._now
 
