@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from functools import partial
 from itertools import product
 
 import engine
@@ -251,11 +252,22 @@ def test_a_symbol_that_was_marked_unsafely_says_so_when_it_is_traced():
 
 
 def test_dropping_a_layer_brings_its_reader_along_or_names_the_cause():
-    graph = mv.trace(mlp(lambda x: sym.Dropout(sym.LayerNorm(x, name="a")), sym.LayerNorm), ROWS)
-    [_, second] = np.flatnonzero(graph.select("LayerNorm")).tolist()
+    first = partial(sym.hard_sigmoid, name="a")
+    graph = mv.trace(mlp(lambda x: sym.Dropout(first(x)), sym.hard_sigmoid), ROWS)
+    [_, second] = np.flatnonzero(graph.select("hard_sigmoid")).tolist()
     assert mv.simulate(graph, mv.edit_plan(graph, mv.Plan(), drop=second)).rerun[second]
-    with pytest.raises(mv.PlanError, match=r"'a'.*skips its statistics"):
+    with pytest.raises(mv.PlanError, match=r"'a'.*fails unless a recomputed layer reads"):
         mv.edit_plan(graph, mv.Plan(), drop="a")
+
+
+def test_a_part_that_is_cut_from_a_planned_symbol_trains_the_same():
+    graph = mv.trace(symbol := transformer(), ROWS)
+    planned = mv.apply(symbol, graph.plan_for(graph.select("*")))
+    ours, plain = (
+        sym.SoftmaxOutput(each.get_internals()["block3_norm_output"], name="softmax")
+        for each in (planned, symbol)
+    )
+    assert engine.differences(engine.trained(ours, ROWS), engine.trained(plain, ROWS)) == []
 
 
 def test_a_models_own_unsafe_marks_are_not_handed_on():

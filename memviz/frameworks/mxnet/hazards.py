@@ -173,15 +173,14 @@ class Hazards:
             )
         if self._blocked_softmax_inputs.intersection(node.inputs):
             return Caveat("would make MKL-DNN's softmax crash, which must overwrite its input here")
-        if node.op in _SKIP_STATISTICS:
-            reason = "skips its statistics unless a recomputed layer reads its output"
-        elif _INSIST_ON_A_READER.fullmatch(node.op) or (
+        if node.op in _SKIP_STATISTICS:  # a reader is no help: `get_internals` may cut it off
+            return Caveat("skips its statistics, in silence, if nothing reads its second run")
+        if _INSIST_ON_A_READER.fullmatch(node.op) or (
             node.op in _CONVOLUTIONS and (float64 or node.flag("cudnn_off"))
         ):
             reason = "fails unless a recomputed layer reads its output"
-        else:
-            return None
-        return Caveat(reason, self._readers(position))
+            return Caveat(reason, self._readers(position))
+        return None
 
     @cached_property
     def _blocked_softmax_inputs(self) -> set[Entry]:
