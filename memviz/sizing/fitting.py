@@ -22,6 +22,8 @@ from memviz.support.table import Table
 from memviz.support.units import Size, format_share, parse_count
 
 _USUAL_DEVICES = 8
+_SLACKS = (1.01, 1.03)
+"""The very least peak often leaves gaps in the allocator that a slightly higher one does not."""
 _SHARES_OF_THE_REST = (1, 0.6, 0.2)
 """Fragmentation takes a part of it that cannot be told beforehand."""
 _FRAGILE = (
@@ -273,6 +275,9 @@ def fit(
         for each in dict.fromkeys(["quick", effort]):  # a lower peak may fragment more
             plan = search(plan, each)
         if furthest(plan):
+            for slack in _SLACKS if graph.is_eager else ():
+                peak = simulate(axis.at(furthest(plan)), plan).peak_bytes
+                plan = search(plan, "quick", int(slack * peak))
             plan = max((graph.plan, relaxed(plan)), key=rank)
     aside = limit.allowance(is_eager=graph.is_eager)
     sizes: dict[str, Any] = {}
