@@ -6,7 +6,8 @@ RUNS := $(VENV)/.has-$(FRAMEWORK)
 CHECKS := $(VENV)/.has-checks
 EVERYTHING := $(VENV)/.has-everything
 
-.PHONY: lab check test test-cuda test-cuda-torch test-cuda-mxnet lint notebooks data benchmarks
+.PHONY: lab check test test-standin test-standin-mxnet test-cuda test-cuda-torch test-cuda-mxnet
+.PHONY: mxnet-cuda lint notebooks data benchmarks
 
 # The zoo's saved graphs need no framework, so MXNet's CPU build may fail to install.
 lab: | $(BIN)/pip
@@ -19,16 +20,30 @@ check: lint
 test: $(EVERYTHING) lint
 	sh tools/get-browser.sh $(BIN)
 	$(BIN)/pytest -n 2 --dist loadgroup
+	$(MAKE) -j 2 -O test-standin
+
+# PyTorch's CUDA tests without a GPU, on the stand-in for each of these cards.
+test-standin: $(addprefix test-standin-,T4 A100-80GB 4090 H100)
+
+test-standin-%: $(EVERYTHING)
+	$(BIN)/python -m memviz.frameworks.standin $* $(BIN)/pytest -m cuda tests/test_torch_*.py
+
+# MXNet's CUDA build takes 3 GB, so `make test` leaves this out.
+test-standin-mxnet: mxnet-cuda
+	.venv-cuda/bin/python -m memviz.frameworks.standin T4 \
+		.venv-cuda/bin/pytest -m cuda tests/test_mxnet_cuda.py
 
 test-cuda: test-cuda-torch test-cuda-mxnet
 
 test-cuda-torch: $(EVERYTHING)
 	$(BIN)/pytest -m cuda tests/test_torch_*.py
 
-# In an environment of its own: the two frameworks' CUDA libraries overwrite each other.
-test-cuda-mxnet:
-	$(MAKE) CUDA=1 VENV=.venv-cuda .venv-cuda/.has-mxnet-cu112 .venv-cuda/.has-checks
+test-cuda-mxnet: mxnet-cuda
 	.venv-cuda/bin/pytest -m cuda tests/test_mxnet_*.py
+
+# In an environment of its own: the two frameworks' CUDA libraries overwrite each other.
+mxnet-cuda:
+	$(MAKE) CUDA=1 VENV=.venv-cuda .venv-cuda/.has-mxnet-cu112 .venv-cuda/.has-checks
 
 lint: $(CHECKS)
 	$(BIN)/ruff check
@@ -46,7 +61,7 @@ data: $(EVERYTHING)
 benchmarks: $(EVERYTHING)
 	sh tools/get-browser.sh $(BIN)
 	for name in start speed plans bounds explorer training gluon \
-			torch_tracing torch_hooks torch_accuracy torch_peers; do \
+			torch_tracing torch_hooks torch_accuracy torch_cards torch_peers; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 

@@ -201,9 +201,7 @@ def plan(
         found.save(out)
     if save_symbol:
         framework = dispatch.framework_of(subject.workload)
-        text = framework.planned_text(
-            subject.workload, found, subject.options.get("device", "auto")
-        )
+        text = framework.planned_text(subject.workload, found)
         write_file(save_symbol, text.encode())
     profile, bound = mv.simulate(graph, found), mv.lower_bound(graph)
     lines = [
@@ -213,6 +211,7 @@ def plan(
         f"{profile.peak_bytes / max(bound, 1) - 1:.0%} above.",
         *([f"Checkpoints: {', '.join(found.checkpoints)}"] if found.checkpoints else []),
         *(f"Saved {target}" for target in (out, save_symbol) if target),
+        *(["Train that symbol with MXNET_USE_FUSION=0."] if save_symbol else []),
     ]
     return Answer("\n".join(lines), _figures(profile))
 
@@ -223,15 +222,16 @@ def measure(
     steps: Annotated[int, _option("--steps", "N", "Timed steps, after one to warm up.")] = 3,
     out: Annotated[Path | None, _option("--out", "FILE", "Save the measurement.")] = None,
 ) -> Answer:
-    """Train for real, with and without the plan, and compare with the prediction."""
+    """Train with and without the plan, or rehearse that for a --gpu that is not here."""
     subject.protect({"measurement": out})
     result = mv.measure(subject.workload, plan=subject.plan, steps=steps)
     if out:
         result.save(out)
     if result.status != "ok":
         print(f"memviz: {result.status}: {result.problem}", file=sys.stderr)
-    fields = ("predicted_bytes", "measured_bytes", "gradient_error", "device")
+    fields = ("origin", "predicted_bytes", "gradient_error", "device")
     figures = {field: getattr(result, field) for field in fields}
+    figures[f"{result.origin}_bytes"] = result.measured_bytes
     return Answer(f"{result!r}\n\n{result.reconcile()!r}", figures, int(result.status != "ok"))
 
 

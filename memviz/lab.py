@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 
 import memviz as mv
 from memviz.frameworks import worker
+from memviz.support.cards import USUAL_CARD, card_named
 from memviz.support.compiled import is_cache_complete
-from memviz.support.errors import FileError
+from memviz.support.errors import DeviceError, FileError
 from memviz.support.files import bundled, read_json, write_file
 from memviz.support.progress import progress_bar
 
@@ -82,7 +83,7 @@ def open_lab(notebook: Path, arguments: list[str]) -> NoReturn:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext memviz.lab` lets a cell begin with `%needs mxnet`, or any other packages."""
+    """`%load_ext memviz.lab` lets a cell begin with `%needs` and packages, or `rehearsals`."""
     shell.input_transformers_cleanup.append(_unless_missing)
 
 
@@ -91,11 +92,19 @@ def _unless_missing(lines: list[str]) -> list[str]:
         return lines
     for package in lines[0].split()[1:]:
         try:
-            importlib.import_module(package)
-        except (ImportError, OSError, AttributeError) as error:
+            _require(package)
+        except (ImportError, OSError, AttributeError, DeviceError) as error:
             said = f"Skipped: this cell needs {package} ({error}). The README says how to get it."
             return [f"print({said!r})\n"]
     return ["\n", *lines[1:]]
+
+
+def _require(package: str) -> None:
+    if package == "rehearsals":
+        rehearsal = importlib.import_module("memviz.frameworks.torch.rehearsal")
+        rehearsal.environment(card_named(USUAL_CARD))
+    else:
+        importlib.import_module(package)
 
 
 def _digest(path: Path) -> str:

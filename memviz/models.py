@@ -61,7 +61,7 @@ def trace_for(gpu: str | None, model: Any, inputs: Any, options: Mapping[str, An
 def trace_each(workloads: Sequence[Workload], *, progress: bool = True) -> Iterator[Graph]:
     """The graphs of opened workloads, from one child process, which is quicker than one each."""
     untraced = [each for each in workloads if not isinstance(each.model, Graph)]
-    traced = dispatch.trace_all(untraced, to_measure=False)
+    traced = dispatch.trace_all(untraced)
     with closing(traced), progress_bar("Tracing", len(workloads), "graph", show=progress) as bar:
         for workload in workloads:
             yield (trace(workload) if isinstance(workload.model, Graph) else next(traced))
@@ -72,11 +72,10 @@ def trace_each(workloads: Sequence[Workload], *, progress: bool = True) -> Itera
 def apply(model: Any, plan: Plan | FilePath, *, device: str = "auto") -> Any:
     """The same kind of model, training under this plan alone. The original is untouched.
 
-    A file gives a Symbol. `device` says where a Symbol will train, `cpu` or `cuda`: on a GPU a
-    recomputed BatchNorm needs another momentum. `auto` means the GPU if MXNet can use one here.
+    A file gives a Symbol. The result trains on any device, so `device` changes nothing.
     """
     workload = open_workload(model, None, {})
-    return dispatch.framework_of(workload).apply(workload, as_plan(plan), device)
+    return dispatch.framework_of(workload).apply(workload, as_plan(plan))
 
 
 def open_workload(model: Any, inputs: Any, options: Mapping[str, Any]) -> Workload:

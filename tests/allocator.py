@@ -11,7 +11,7 @@ GRAIN = 512
 _LARGEST_SMALL = MIB
 _SMALL_SEGMENT, _MIDDLE_SEGMENT = 2 * MIB, 20 * MIB
 _LEAST_WITH_OWN_SEGMENT = 10 * MIB
-_TOP_ADDRESS = 1 << 62
+_TOP_ADDRESS = 1 << 51  # a higher one would be the stand-in's
 
 Pool = tuple[int, bool]
 """A stream, and whether its requests are small."""
@@ -145,7 +145,7 @@ class ExpandableAllocator(CachingAllocator):
 
     def _grown(self, pool: Pool, nbytes: int) -> Piece:
         if not (segment := next((each for each in self.segments if each.pool == pool), None)):
-            segment = Segment(len(self.segments), self.new_address(1 << 58), 0, pool, self.step)
+            segment = Segment(len(self.segments), self.new_address(1 << 47), 0, pool, self.step)
             self.segments.append(segment)
         end = segment.address + segment.nbytes
         lacking = nbytes - (self._ending[end].nbytes if end in self._ending else 0)

@@ -11,6 +11,7 @@ from hypothesis import settings
 from matplotlib import pyplot
 
 import memviz as mv
+from memviz.frameworks import standin
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -21,6 +22,14 @@ NEEDS_A_FRAMEWORK = re.compile(f"test_({'|'.join(FRAMEWORKS)}|browser|notebooks)
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only what needs no framework")
+
+
+def pytest_collection_modifyitems(config, items):
+    """On the stand-in for CUDA, the tests of values and time are left to a real card."""
+    if standin.log():
+        left = [each for each in items if each.get_closest_marker("values")]
+        items[:] = [each for each in items if each not in left]
+        config.hook.pytest_deselected(items=left)
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -59,6 +68,14 @@ def small():
 def _close_figures():
     yield
     pyplot.close("all")
+
+
+@pytest.fixture(autouse=True)
+def _small_values_on_the_stand_in(request):
+    if standin.log() and request.path.name.startswith("test_torch"):
+        from memviz.frameworks.torch import rehearsal
+
+        rehearsal.begin()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -18,7 +18,7 @@ def replay_order(graph, recomputed):
 
     for position, operator in enumerate(graph.operators):
         if position >= len(recomputed):
-            make_again(operator.reads + operator.holds)
+            make_again(operator.unpacks + operator.reads + operator.holds)
         order.append((position, False))
     return order
 

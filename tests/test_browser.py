@@ -243,8 +243,8 @@ import torch, memviz as mv
 
 class Block(torch.nn.Linear):
     def forward(self, x):
-        y = super().forward(x).sin().cos()
-        y.register_hook(lambda _: self.bias.data.add_(1).shape and None)
+        y = (saved := super().forward(x)).sin().cos()
+        y.register_hook(lambda _: saved.data.add_(1).shape and None)
         return y
 
 model, inputs = torch.nn.Sequential(*(Block(64, 64) for _ in range(4))), (torch.randn(256, 64),)

@@ -41,6 +41,7 @@ def test_a_saved_plan_gives_the_same_peak_and_its_symbol_trains_in_it(model, tmp
         <= 600
     )
     measured = answer("measure", *model, "--plan", plan, "--device", "cpu", "--steps", 1)
+    assert measured.pop("origin") == "measured"
     assert measured.keys() == {"predicted_bytes", "measured_bytes", "gradient_error", "device"}
     assert (measured["measured_bytes"], measured["gradient_error"]) == (
         measured["predicted_bytes"],

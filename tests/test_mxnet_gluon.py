@@ -4,6 +4,7 @@ import itertools
 import random
 import subprocess
 import sys
+from itertools import pairwise
 from types import SimpleNamespace
 
 import mxnet as mx
@@ -503,6 +504,34 @@ def test_the_iteration_has_what_convolutions_take_outside_the_pool(activation):
     [real] = worker.stream(train, {}, timeout=300)
     assert real > 1.25 * profile.total_bytes
     assert real == pytest.approx(profile.iteration.reserved_bytes, rel=0.15)
+
+
+@pytest.mark.parametrize(("rows", "widths"), [(1024, (4096, 64, 2048)), (16, (1024,) * 3)])
+def test_the_iteration_has_a_planned_blocks_own_copies(rows, widths):
+    def dense():
+        block, (first, middle, last) = nn.HybridSequential(), widths
+        for inputs, outputs in pairwise((first, *[middle] * 6, last)):
+            block.add(nn.Dense(outputs, "tanh", in_units=inputs))
+        return block
+
+    graph = mv.trace(dense(), {"data": (rows, widths[0])})
+    profile = mv.simulate(graph, plan := mv.search_plan(graph, effort="quick", progress=False))
+
+    def train():
+        meter, planned = MemoryMeter(mx.cpu()), mv.apply(dense(), plan)
+        planned.initialize()
+        x = mx.nd.ones((rows, widths[0]))
+        for _ in range(3):
+            with autograd.record():
+                loss = planned(x).sum()
+            loss.backward()
+            meter.now()
+        yield meter.peak
+
+    [real] = worker.stream(train, {}, timeout=300)
+    assert (
+        1.4 * profile.total_bytes < real == pytest.approx(profile.iteration.reserved_bytes, rel=0.1)
+    )
 
 
 def test_memory_stays_bounded_by_the_largest_shape():

@@ -41,6 +41,22 @@ def test_samples_of_each_version_open_whole(tmp_path, version):
         assert leaves(sample[kind]).items() <= leaves(again[kind]).items()
 
 
+def test_the_samples_of_a_rehearsal_open_whole(tmp_path):
+    """Graph and measurement are of version 5, and the timeline of 2."""
+    files = {"graph-5": mv.Graph, "measurement-5": mv.Measurement, "timeline-2": mv.Timeline}
+    graph, result, timeline = opened = [k.load(SAMPLES / f"{n}.json") for n, k in files.items()]
+    assert (graph.version, result.origin) == ("2.14.1+cu130", "rehearsed")
+    assert timeline == result.timeline and timeline.origin.label == "rehearsed (CUDA)"
+    iteration = mv.simulate(graph, result.planned.plan).iteration
+    assert iteration.allocated_bytes == pytest.approx(timeline.allocated_bytes, rel=0.001)
+    assert iteration.reserved_bytes == timeline.reserved_bytes
+    for name, loaded in zip(files, opened, strict=True):
+        loaded.save(copy := tmp_path / f"{name}.json")
+        kind, texts = name.partition("-")[0], (copy, SAMPLES / copy.name)
+        again, sample = (leaves(json.loads(each.read_text())[kind]) for each in texts)
+        assert sample.items() <= again.items()
+
+
 @pytest.mark.parametrize(("error", "status"), [(0.3, "differs"), (None, "not finite")])
 def test_a_bad_measurement_of_version_1_gets_its_headline(error, status):
     result = replace(mv.Measurement.load(SAMPLES / "measurement-1.json"), gradient_error=error)

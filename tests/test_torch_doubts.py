@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.testing._internal.two_tensor import TwoTensor
 from torch_networks import Case, energy, residual, tied
 
 import memviz as mv
@@ -104,9 +105,16 @@ def quantized():
     return module
 
 
+def wrapping():
+    module = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+    module[1].weight = nn.Parameter(TwoTensor(*[torch.ones(64, 64)] * 2), requires_grad=False)
+    return module
+
+
 @pytest.mark.parametrize(
     ("module", "cause"),
     [
+        (wrapping(), "1.weight wraps other tensors"),
         (Spreads(), "sparse"),
         (quantized(), "quantized"),
         (Then(lambda x: torch.linalg.eigh(x @ x.T)[0]), "scratch of .*eigh"),

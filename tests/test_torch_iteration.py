@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -11,7 +12,7 @@ import transformers
 from torch import nn
 from torch.nn import functional
 from torch.profiler import ProfilerActivity, profile, record_function
-from torch_networks import NETWORKS
+from torch_networks import NETWORKS, peaks_on_the_card
 
 import memviz as mv
 
@@ -39,20 +40,14 @@ def loop_peaks(build, make_optimizer, keep_output, device):
         loss.backward()
         optimizer.step()
 
-    def train(before_second=lambda: None):
-        case = build().on(device)
+    def train():
+        case = build()
         iterate(case, optimizer := make_optimizer(case.module.parameters()))
-        before_second()
         with record_function("second"):
             iterate(case, optimizer)
 
     if device == "cuda":
-        torch._C._cuda_clearCublasWorkspaces()
-        torch.cuda.empty_cache()
-        allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-        train(torch.cuda.reset_peak_memory_stats)
-        peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-        return peaks[0] - allocated, peaks[1] - reserved
+        return peaks_on_the_card(build(), make_optimizer, keep_output=keep_output)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         train()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda each: each.start_ns())
@@ -158,6 +153,7 @@ def test_runs_recorded_on_a_t4(sizes, tokens, attention, allocated, reserved):
     ids = torch.randint(99, tokens)
     inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
     graph = mv.trace(model.train(), inputs, gpu="T4", optimizer="adamw", keep_output=True)
+    graph = replace(graph, version="2.10")  # whose allocator and workspaces these runs show
     assert mv.simulate(graph).iteration.allocated_bytes / MIB == allocated
     assert mv.simulate(graph).iteration.reserved_bytes / MIB == pytest.approx(reserved, rel=0.01)
 

@@ -57,19 +57,29 @@ def assert_trains_alike(names, prepare, loop, device="cpu"):
     torch.testing.assert_close(planned, plain, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("name", QUIRKS)
-def test_each_quirk_trains_the_same_in_every_loop_and_keeps_its_promise(name, device):
-    if device == "cuda" and name in ON_THE_CPU_ONLY:
+@pytest.fixture(params=QUIRKS)
+def quirk(request, device):
+    """Three of it in a row, and their graph."""
+    if device == "cuda" and request.param in ON_THE_CPU_ONLY:
         pytest.skip("it has no meaning on a GPU")
-    graph = graph_of(names := (name,) * 3, device)
-    plans = graph.plan_for(graph.recomputable), random_plan(graph, 0)
+    return (names := (request.param,) * 3), graph_of(names, device)
+
+
+@pytest.mark.values
+def test_each_quirk_trains_the_same_in_every_loop(quirk, device):
+    names, graph = quirk
+    plan = graph.plan_for(graph.recomputable)
     for loop in LOOPS:
-        assert_trains_alike(names, lambda module: mv.apply(module, plans[0]), loop, device)
-    for plan in plans:
+        assert_trains_alike(names, lambda module: mv.apply(module, plan), loop, device)
+
+
+def test_each_quirk_keeps_its_promise(quirk, device):
+    names, graph = quirk
+    for plan in graph.plan_for(graph.recomputable), random_plan(graph, 0):
         model = mv.apply(network(names).to(device), plan)
         x = rows(model)
         measured = measured_peak(lambda: model(x).sum().backward(), device)  # noqa: B023
-        tolerance = 0.1 if name in ROUGH else 0.02
+        tolerance = 0.1 if names[0] in ROUGH else 0.02
         assert mv.simulate(graph, plan).peak_bytes == pytest.approx(measured, rel=tolerance)
 
 

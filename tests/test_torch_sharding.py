@@ -13,13 +13,15 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import memviz as mv
 
+WIDE = {"width": 512}
+"""Beside a narrower model, the buffers of oneDNN's own bfloat16 products would show."""
 SETUPS = {
     "mostly weights": (8, Setup()),
     "mostly feature maps": (3, Setup(batch=8, model={"tied": True})),
     "one card": (1, Setup()),
     "frozen": (8, Setup(model={"frozen": True})),
-    "mixed precision": (64, Setup(policy=MIXED)),
-    "reduced as computed": (4, Setup(policy=MixedPrecisionPolicy(torch.bfloat16))),
+    "mixed precision": (64, Setup(policy=MIXED, model=WIDE)),
+    "reduced as computed": (4, Setup(policy=MixedPrecisionPolicy(torch.bfloat16), model=WIDE)),
     "accumulating": (8, Setup(accumulate=True)),
     "applied": (8, Setup(batch=8, plan="applied")),
     "applied and frozen": (8, Setup(batch=8, plan="applied", policy=MIXED, model={"frozen": True})),

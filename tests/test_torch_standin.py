@@ -144,6 +144,7 @@ CALLS = {
     "attention": (attends, "attention"),
     "LSTM": (partial(recurs, nn.LSTM, proj_size=8), "RNNs"),
     "GRU": (partial(recurs, nn.GRU), "RNNs"),
+    "cuFFT": (lambda: torch.fft.rfft(weights(64)).real, "workspace"),
     "NVRTC": (lambda: weights(8).lgamma(), ""),
     "Triton": (lambda: weights(2, 64, 1) @ weights(2, 1, 64), ""),
 }
@@ -161,14 +162,14 @@ def test_ordinary_calls_run_and_each_assumed_size_is_named(name):
     assert on_stand_in(partial(assumed_for, name)).rpartition(" ")[2] == CALLS[name][1]
 
 
-def transforms():
+def decomposes():
     rehearsal.begin()
-    torch.fft.rfft(weights(64))
+    torch.linalg.svd(weights(64, 64))
 
 
 def test_an_unknown_call_is_an_error_that_names_it():
-    with pytest.raises(mv.DeviceError, match="does not know cufftCreate"):
-        on_stand_in(transforms)
+    with pytest.raises(mv.DeviceError, match="does not know cusolverDnCreate"):
+        on_stand_in(decomposes)
 
 
 def fills_the_card():

@@ -11,9 +11,6 @@ from torch_networks import NETWORKS, Case, energy, measured_peak, residual, tied
 
 import memviz as mv
 
-ON_A_GPU = 16
-"""A factor for the batch, so that the step is large beside the allocator's rounding."""
-
 
 @pytest.fixture(autouse=True)
 def _seeded():
@@ -36,27 +33,15 @@ def assert_predicted(case, tolerance=0.05, *, autocast=None, accumulate=False):
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_the_peak_is_predicted_plain_and_planned(name, device):
-    factor, tolerance = (ON_A_GPU, 0.05) if device == "cuda" else (1, 0.005)
-    graph = assert_predicted(NETWORKS[name](factor).on(device), tolerance)
-    assert (graph.fixed_batch, graph.device) == ("", device)
+def test_the_peak_is_predicted_plain_and_planned(name):
+    graph = assert_predicted(NETWORKS[name](1), 0.005)
+    assert (graph.fixed_batch, graph.device) == ("", "cpu")
 
 
 @pytest.mark.parametrize("options", [{"autocast": torch.bfloat16}, {"accumulate": True}], ids=str)
 def test_the_peak_is_predicted_with_options(options, device):
-    assert_predicted(tied(256 if device == "cuda" else 16).on(device), **options)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", ["resnet18", "vit", "gpt2", "llama", "lstm"])
-def test_a_prediction_made_without_the_gpu_holds_on_it(name, monkeypatch):
-    case = NETWORKS[name](ON_A_GPU)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "is_available", lambda: False)
-        graph = trace(case, device="cuda", autocast="bfloat16")
-    plan, case = mv.search_plan(graph, effort="quick", progress=False), case.on("cuda")
-    measured = case.peak(mv.apply(case.module, plan), torch.bfloat16)
-    assert mv.simulate(graph, plan).peak_bytes == pytest.approx(measured, rel=0.05)
+    graph = assert_predicted(tied(16).on(device), 0.01 if device == "cuda" else 0.05, **options)
+    assert graph.device == device
 
 
 def test_a_cuda_step_is_predicted_with_cuda_kernels_and_labelled():

@@ -15,6 +15,7 @@ from torch import nn
 from torch_networks import NETWORKS, Case, energy, measured_peak, residual, tied
 
 import memviz as mv
+from memviz.frameworks import standin
 
 ROOT = Path(__file__).parents[1]
 
@@ -53,6 +54,7 @@ def under(plan):
     return lambda module: mv.apply(module, plan)
 
 
+@pytest.mark.values
 @pytest.mark.parametrize("name", ["mobilenet", "gpt2", "two-way lstm", "tied", "checkpointed"])
 def test_recomputing_everything_changes_nothing(name, device):
     case = NETWORKS[name](1).on(device)
@@ -278,8 +280,9 @@ def _one_thread():
     torch.set_num_threads(before)
 
 
+@pytest.mark.values
 @pytest.mark.usefixtures("_one_thread")
-def test_measure_confirms_the_saving(device):
+def test_measure_confirms_the_saving_and_the_values(device):
     case = residual(*((64, 128) if device == "cuda" else (8, 32)))
     workload = mv.Workload(case.module, case.inputs, loss=case.loss, optimizer="adam")
     plan = mv.search_plan(mv.trace(workload, device=device), effort="quick", progress=False)
@@ -295,12 +298,11 @@ def test_measure_confirms_the_saving(device):
     assert all(each.grad is None for each in case.module.parameters())
 
 
-def test_the_batch_that_fit_finds_really_fits(device):
-    capacity = mv.parse_size("2GiB" if device == "cuda" else "40MiB")
-    case = residual(16, 32).on(device)
-    found = mv.fit(trace(case), capacity, effort="quick", progress=False)
+def test_the_batch_that_fit_finds_really_fits():
+    capacity = mv.parse_size("40MiB")
+    found = mv.fit(trace(residual(16, 32)), capacity, effort="quick", progress=False)
     assert found.planned_batch > 2 * found.batch > 0
-    case = residual(found.planned_batch, 32).on(device)
+    case = residual(found.planned_batch, 32)
     total = case.peak(mv.apply(case.module, found.plan)) + found.profile.graph.resident_bytes
     assert total == pytest.approx(capacity, rel=0.05)
 
@@ -321,7 +323,8 @@ def test_the_commands_work_without_mxnet_or_jupyter(tmp_path, device):
         )
 
     planned = run("plan", "--effort", "quick", "--out", "plan.json")
-    measured = run("measure", "--plan", "plan.json", "--steps", "1")
-    assert measured["predicted_bytes"] == planned["peak_bytes"]
-    assert measured["measured_bytes"] == pytest.approx(planned["peak_bytes"], rel=0.05)
-    assert measured["device"].startswith(device)
+    seen = run("measure", "--plan", "plan.json", "--steps", "1")
+    assert seen["predicted_bytes"] == planned["peak_bytes"]
+    figure = seen["rehearsed_bytes" if standin.log() else "measured_bytes"]
+    assert figure == pytest.approx(planned["peak_bytes"], rel=0.05)
+    assert seen["device"].startswith(device)

@@ -1,6 +1,8 @@
 """Small PyTorch networks, and steps of them measured without memviz."""
 
+import copy
 import gc
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -18,8 +20,9 @@ class Case(NamedTuple):
     loss: object
 
     def on(self, device):
-        moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), self.inputs)
-        return Case(self.module.to(device), moved, self.loss)
+        module = self.module.to_empty(device=device) if self.device == "meta" else self.module
+        module, move = module.to(device), cache(lambda tensor: tensor.to(device))
+        return Case(module, tree_map_only(torch.Tensor, move, self.inputs), self.loss)
 
     @property
     def device(self):
@@ -33,7 +36,7 @@ class Case(NamedTuple):
         return loss.detach()
 
     def peak(self, model=None, autocast=None, accumulate=False):
-        if self.device == "cuda" or accumulate:
+        if accumulate:
             self.step(model, autocast)
         self.module.zero_grad(set_to_none=not accumulate)
         return measured_peak(lambda: self.step(model, autocast), self.device)
@@ -42,15 +45,43 @@ class Case(NamedTuple):
 def measured_peak(work, device="cpu"):
     gc.collect()  # or what an earlier test left would be freed meanwhile, and lower the count
     if device == "cuda":
-        torch.cuda.empty_cache()
-        before = torch.cuda.memory_allocated()
+        square = torch.ones(8, 8, device=device, requires_grad=True)
+        square.register_hook(lambda grad: torch.addmm(grad[0], grad, grad))
+        torch.addmm(square[0], square, square).sum().backward()  # each thread's cuBLAS workspaces
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         torch.cuda.reset_peak_memory_stats()
         work()
-        return torch.cuda.max_memory_allocated() - before
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
+def peaks_on_the_card(case, make_optimizer, prepare=None, *, keep_output=True, autocast=None):
+    """Allocated and reserved bytes in an ordinary loop, for a case that is not yet on the card."""
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    torch.cuda.reset_peak_memory_stats()
+    module, inputs, loss_of = case._replace(module=copy.deepcopy(case.module)).on("cuda")
+    model, optimizer = prepare(module) if prepare else module, make_optimizer(module.parameters())
+
+    def iterate():
+        optimizer.zero_grad()
+        with torch.autocast("cuda", autocast, enabled=autocast is not None):
+            output = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+            loss = loss_of(output)
+        output = output if keep_output else None
+        loss.backward()
+        optimizer.step()
+
+    iterate(), iterate()
+    return (
+        torch.cuda.max_memory_allocated() - allocated,
+        torch.cuda.max_memory_reserved() - reserved,
+    )
 
 
 def energy(output):
@@ -181,6 +212,11 @@ def _language_model(name, batch, **settings):
     return Case(module, {"input_ids": tokens, "labels": tokens}, lambda output: output.loss)
 
 
+def _encoder():
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    return nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+
+
 def _sequences(module, *shape):
     return Case(module, (torch.randn(shape),), energy)
 
@@ -196,6 +232,7 @@ NETWORKS = {
     "unet": lambda k: Case(UNet(), (torch.randn(2 * k, 3, 64, 64),), energy),
     "lstm": lambda k: _sequences(nn.LSTM(128, 256, 2, batch_first=True), 16 * k, 64, 128),
     "two-way lstm": lambda k: _sequences(nn.LSTM(100, 200, 3, bidirectional=True), 50, 8 * k, 100),
+    "encoder": lambda k: _sequences(_encoder(), 4 * k, 64, 256),
     "tied": lambda k: tied(8 * k),
     "checkpointed": lambda k: _sequences(Checkpointed(False), 1024 * k, 128),
     "reentrant": lambda k: _sequences(Checkpointed(True), 1024 * k, 128),

@@ -23,6 +23,11 @@ class Quirk(nn.Module):
             is_buffer = type(part) is torch.Tensor and name != "attribute"
             self.register_buffer(name, part) if is_buffer else setattr(self, name, part)
 
+    def _apply(self, move, recurse=True):
+        if hasattr(self, "attribute"):
+            self.attribute = move(self.attribute)
+        return super()._apply(move, recurse)
+
     def forward(self, x):
         return self.last(self.act(self, self.first(x).tanh()).sin())
 

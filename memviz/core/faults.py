@@ -41,7 +41,7 @@ def topology_fault(topology: Topology) -> str | None:
 
 def _operator_fault(topology: Topology, position: int, written: set[int]) -> str | None:
     operator = topology.operators[position]
-    if not written.issuperset(operator.inputs + operator.holds):
+    if not written.issuperset(operator.inputs + operator.holds + operator.unpacks):
         return "reads a tensor that nothing before it writes"
     if not operator.outputs:
         return "writes nothing"
@@ -56,6 +56,10 @@ def _operator_fault(topology: Topology, position: int, written: set[int]) -> str
     owners = topology.forward_count if position >= topology.forward_count else 0
     if not NOBODY <= operator.gradient_of < owners:
         return "is the gradient of no forward operator"
+    for rank, (nbytes, output, end) in enumerate(operator.requests):
+        is_sound = 0 < nbytes <= MOST_BYTES and rank < end <= len(operator.requests)
+        if not (is_sound and NOBODY <= output < len(operator.outputs)):
+            return "asks for memory in a way that makes no sense"
     inputs, outputs = range(len(operator.inputs)), range(len(operator.outputs))
     for reuse in operator.reuses:
         if reuse.input not in inputs or reuse.input in operator.unread:
@@ -73,6 +77,8 @@ def settings_fault(graph: "Graph") -> str | None:
             return "a tensor's type makes no sense"
         if len(kind.laws) not in (0, len(kind.phases or kind.shape)):
             return "a tensor's type makes no sense"
+        if any(not 0 <= length <= MOST_BYTES for point in kind.curve for length in point):
+            return "a tensor grows in a way that makes no sense"
     laws = {law for kind in graph.types for law in kind.laws}
     laws.update(operator.flop_law for operator in graph.operators)
     if not all(term.is_sound for law in laws for term in law):

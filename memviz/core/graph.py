@@ -18,6 +18,7 @@ from memviz.core.plan import Plan, as_plan, unaccompanied, unsafe_to_recompute
 from memviz.core.sharding import DDP, FSDP, NONE, Policy
 from memviz.core.tensor_types import TensorType
 from memviz.core.topology import Integers, Mask, Operator, Role, Tensor, Topology
+from memviz.core.versions import CHECKED, release_of
 from memviz.support.errors import (
     DepartureWarning,
     FileError,
@@ -122,6 +123,10 @@ class Graph:
     blocks: tuple[str, ...] = ()
     """The modules that FSDP shards, beside the root."""
     policy: Policy | None = None
+    is_block: bool = False
+    """Whether it is of a Gluon block, which under a plan runs inside another."""
+    version: str = ""
+    """Of the PyTorch that it was traced with."""
 
     def __repr__(self) -> str:
         return (
@@ -239,6 +244,13 @@ class Graph:
     def is_eager(self) -> bool:
         """Whether it is a loop in Python, so that a whole iteration tells if it fits."""
         return self.framework == "torch"
+
+    @property
+    def unconfirmed(self) -> list[str]:
+        """What in it has never been held against a real run or a rehearsal."""
+        release, is_sharded = release_of(self.version), self.sharding != NONE
+        unchecked = [f"PyTorch {'.'.join(map(str, release))}"] * (release not in ((), *CHECKED))
+        return ["sharding"] * (is_sharded and self.device == "cuda") + unchecked
 
     @property
     def accumulates(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
+import numpy as np
 
 from memviz.core.growth import Law, value_of
 from memviz.support.units import ITEM_BYTES, Shape
@@ -24,6 +25,8 @@ class TensorType(msgspec.Struct, frozen=True):
     """Of a flat buffer as long as the longest of several: each one's length and its growth."""
     laws: tuple[Law, ...] = ()
     """Of a tensor that follows the sequence length: one for each dimension, or for each phase."""
+    curve: tuple[tuple[int, int], ...] = ()
+    """Of a buffer that grows unevenly: its own length at some lengths of its one phase."""
 
     @property
     def elements(self) -> int:
@@ -47,8 +50,10 @@ class TensorType(msgspec.Struct, frozen=True):
 
     def _with(self, numbers: list[tuple[int, int]]) -> "TensorType":
         if self.phases:
-            longest = max(max(numbers)[0], 1)
-            return msgspec.structs.replace(self, shape=(longest,), phases=tuple(numbers))
+            length = max(numbers)[0]
+            if self.curve:
+                length = int(np.rint(np.interp(length, *np.array(self.curve, dtype=np.float64).T)))
+            return msgspec.structs.replace(self, shape=(max(length, 1),), phases=tuple(numbers))
         shape, per_sample = (tuple(each[side] for each in numbers) for side in (0, 1))
         return msgspec.structs.replace(self, shape=shape, per_sample=per_sample)
 

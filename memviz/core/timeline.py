@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property, lru_cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from memviz.core.topology import NOBODY, Integers
 from memviz.support.errors import FileError
@@ -62,12 +63,18 @@ class Origin(Struct, frozen=True):
     """They are of a plan that cannot be applied."""
     unconfirmed: str = ""
     """What in them has never been held against a real run."""
+    rehearsed: bool = False
+    """They were recorded on the stand-in for a card."""
 
     @property
     def label(self) -> str:
         remark = "what-if" if self.what_if else self.device.upper()
         remark += f", {self.unconfirmed} unconfirmed" if self.unconfirmed else ""
-        return ("recorded" if self.recorded else "predicted") + (f" ({remark})" if remark else "")
+        return self.kind + (f" ({remark})" if remark else "")
+
+    @property
+    def kind(self) -> str:
+        return "rehearsed" if self.rehearsed else "recorded" if self.recorded else "predicted"
 
     @property
     def heading(self) -> str:
@@ -143,6 +150,14 @@ class Buffers(Struct, frozen=True):
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def take(self, rows: Integers) -> "Buffers":
+        """A copy of those. What refers to other buffers is left as it is."""
+        columns: list[Any] = [
+            Coded(each.values, each.codes[rows]) if isinstance(each, Coded) else each[rows]
+            for each in astuple(self)
+        ]
+        return Buffers(*columns)
 
 
 class Blocks(Struct, frozen=True):

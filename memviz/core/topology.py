@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct, field
@@ -51,6 +51,16 @@ class Reuse(Struct, frozen=True, array_like=True, gc=False):
     """The bytes stay as they are, so the input may go on being read."""
 
 
+class Request(NamedTuple):
+    """One that a kernel makes to the allocator, at the size that was traced."""
+
+    nbytes: int
+    output: int
+    """Its position among the operator's outputs, or `NOBODY` for a piece of scratch."""
+    end: int
+    """How many requests the kernel has made when it gives this back, or all of them."""
+
+
 class Operator(Struct, frozen=True, omit_defaults=True, gc=False):
     name: str
     kind: str
@@ -87,6 +97,10 @@ class Operator(Struct, frozen=True, omit_defaults=True, gc=False):
     """In place of `flops`, in a graph whose length can change."""
     draws: bool = False
     """Whether it uses up random numbers. Only a PyTorch trace notes it."""
+    requests: tuple[Request, ...] = ()
+    """Of a CUDA kernel that asks for more than its outputs, or for those in another order."""
+    unpacks: tuple[int, ...] = ()
+    """The saved tensors that it reads or holds, in the order in which autograd asks for them."""
 
     @property
     def writes(self) -> tuple[int, ...]:

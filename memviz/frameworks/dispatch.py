@@ -51,7 +51,7 @@ def framework_of(workload: Workload) -> Framework:
 
 
 def trace_all(
-    workloads: Sequence[Workload], *, to_measure: bool = True
+    workloads: Sequence[Workload], *, to_measure: bool = False
 ) -> Generator[Graph, None, None]:
     """A model that cannot be predicted is refused, unless its graph is only to be measured."""
     pairs = [(framework_of(workload), workload) for workload in workloads]

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan
 from memviz.core.workload import OPTIONS, Workload
 from memviz.frameworks.trial import Trainer, Trial
-from memviz.support.devices import Device, NoCardError, card, processor
+from memviz.support.cards import Card, card_named, cards_named
+from memviz.support.devices import Device, NoCardError, card, cards, processor, stand_in_for
 from memviz.support.errors import DeviceError, PlanError, UsageError
 
 
@@ -37,10 +39,10 @@ class Framework(ABC):
         """The workload with all made explicit that a child process could not know."""
         return workload
 
-    def apply(self, workload: Workload, plan: Plan, device: str) -> Any:
+    def apply(self, workload: Workload, plan: Plan) -> Any:
         raise self.cannot_apply()
 
-    def planned_text(self, workload: Workload, plan: Plan, device: str) -> str:
+    def planned_text(self, workload: Workload, plan: Plan) -> str:
         """The planned model as a symbol file."""
         raise UsageError(f"Only MXNet has symbol files, and this is a {self.title} model.")
 
@@ -72,10 +74,12 @@ class Framework(ABC):
             f"tensors to keep, for {self.title}'s own recomputation."
         )
 
-    def choose_device(self, device: str) -> tuple[Device, str]:
+    def choose_device(self, device: str, gpu: str | None = None) -> tuple[Device, str]:
         """The device to run on and, where `auto` passes over a card, the reason."""
         if device == "cpu":
             return processor(), ""
+        if gpu:
+            return self._card_or_stand_in(device, card_named(gpu)), ""
         try:
             found = card("cuda" if device == "auto" else device)
             self.require_support(found)
@@ -84,3 +88,12 @@ class Framework(ABC):
                 raise
             return processor(), "" if isinstance(error, NoCardError) else str(error)
         return found, ""
+
+    def _card_or_stand_in(self, device: str, wanted: Card) -> Device:
+        """A real card serves if it is of that kind, or is asked for by `device`."""
+        with suppress(DeviceError if device == "auto" else NoCardError):
+            alike = (each for each in cards() if wanted in cards_named(each.name))
+            if found := next(alike, None) if device == "auto" else card(device):
+                self.require_support(found)
+                return found
+        return stand_in_for(wanted)

@@ -6,7 +6,7 @@ missing, so the state at the start is found by undoing them.
 
 from bisect import bisect_right, insort
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import msgspec
@@ -22,6 +22,8 @@ MOST_EVENTS = 4_000_000
 Address = Annotated[int, msgspec.Meta(ge=0)]
 Bytes = Annotated[int, msgspec.Meta(ge=0, le=1 << 42)]
 
+_STAND_IN_ADDRESSES = 1 << 52
+"""No real card has any as high, so a snapshot shows by itself that it was rehearsed."""
 _EARLIER = Site("made before the recording")
 _RESERVES = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 
@@ -153,6 +155,10 @@ class _Replay:
         if recording.is_empty:
             raise SnapshotError("shows no memory in use. Dump it while the model is on the card")
         timeline = recording.timeline(name, "cuda", most)
+        if min(self._addresses, default=0) >= _STAND_IN_ADDRESSES:
+            timeline = replace(
+                timeline, origin=msgspec.structs.replace(timeline.origin, rehearsed=True)
+            )
         if fault := timeline.fault():
             raise SnapshotError(f"is a damaged snapshot: {fault}")
         return timeline

@@ -12,12 +12,15 @@ _SIGNS = {
     r"checkpoint\.py (recompute_fn|unpack_hook|backward)": (BACKWARD, Use.RECOMPUTED),
     r"memviz/frameworks/torch/\w+\.py _?unpack": (BACKWARD, Use.RECOMPUTED),
     r"autograd::Engine|torch/autograd/\w+\.py (\w*backward|grad)\b": (BACKWARD, None),
-    r"torch/autograd/function\.py apply\Z": (BACKWARD, None),
+    # Where these are outermost, the engine has called them.
+    r"(torch/autograd/function\.py apply|memviz/frameworks/torch/\S+ \S+)\Z": (BACKWARD, None),
     r"torch/(optim/|nn/utils/clip_grad|amp/grad_scaler\.py (step|unscale))": (OPTIMIZER, None),
     r"torch/nn/modules/\w+\.py (_apply|__init__)|\.py from_pretrained": ("loading", Use.WEIGHT),
 }
 """The first that a stack shows gives its phase, and perhaps its role."""
 _LIBRARY = re.compile(r"(^|/)(torch|einops)/|contextlib\.py")
+_IN_EVERY_REHEARSED_KERNEL = "memviz/frameworks/torch/host_values.py"
+_ONLY_HANDS_ON = re.compile(r"memviz/frameworks/|torch/_ops\.py|<string>")
 _OPERATOR = re.compile(r"at::_ops::_?([a-z0-9_]+?)(?:_+[A-Z]\w*|_)?::call")
 _NODE = re.compile(r"generated::(\w+)::apply")
 _WORKSPACE = re.compile(r"at::cuda::\w*(BlasHandle|Workspace)")
@@ -53,8 +56,10 @@ def _site(frames: list[_Frame]) -> Site:
     """Frames run from the innermost outwards. Backward has a thread of its own, without Python."""
     text = "\n".join(f"{each.path} {each.name}" for each in frames)
     python = [each for each in frames if each.path.endswith((".py", ">"))]
+    python = [each for each in python if not each.path.endswith(_IN_EVERY_REHEARSED_KERNEL)]
     shown = (meaning for sign, meaning in _SIGNS.items() if re.search(sign, text))
     phase, role = next(shown, (FORWARD if python else BACKWARD, None))
+    python = [each for each in python if not _ONLY_HANDS_ON.search(each.path)]
     the_users = [each for each in python if phase == OPTIMIZER or not _LIBRARY.search(each.path)]
     where = [f"{f.path.rpartition('/')[2]}:{f.line} {f.name}" for f in (the_users or python)[:1]]
     what = _OPERATOR.findall(text)[-1:]

@@ -12,7 +12,7 @@ import numpy as np
 
 from memviz.core.plan import Plan
 from memviz.core.timeline import Timeline
-from memviz.frameworks import worker
+from memviz.frameworks import standin, worker
 from memviz.support.devices import Device, held_bytes
 from memviz.support.units import parse_count
 
@@ -58,6 +58,9 @@ class Observation:
     process_bytes: int | None = None
     """How much the process's resident set, or the memory in use on the card, grew."""
     step_times: tuple[float, ...] = ()
+    assumed_sizes: tuple[str, ...] = ()
+    unknown_reads: tuple[str, ...] = ()
+    """Of a rehearsal: what the stand-in cannot know, and the lines that read other values."""
 
 
 class Trainer(ABC):
@@ -106,6 +109,12 @@ class Trainer(ABC):
             self.step()
             times.append(time.perf_counter() - start)
             yield None
+        if trial.device.is_stand_in and (
+            log := standin.log()
+        ):  # it has no clock, and no values to compare
+            log.require_known_calls()
+            yield replace(self.observe(), assumed_sizes=log.assumed_sizes())
+            return
         held = held_bytes(trial.device)
         grown = None if held is None or idle is None else held - idle
         seen = replace(self.observe(), process_bytes=grown, step_times=tuple(times[trial.warmup :]))

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from memviz.core.graph import Graph, Timing
+from memviz.core.graph import UNPREDICTABLE, Graph, Timing
 from memviz.core.plan import Plan, as_plan
 from memviz.core.sharding import NONE
+from memviz.core.workload import OPTIONS
 from memviz.frameworks import dispatch
 from memviz.frameworks.trial import POOL, STEP, Trial
 from memviz.frameworks.worker import OutOfMemoryError, WorkerCrashError, WorkerTimeoutError
@@ -21,9 +22,9 @@ from memviz.simulation.profile import simulate
 from memviz.sizing.allowance import Allowance
 from memviz.sizing.axes import Axis
 from memviz.sizing.capacity import Capacity
-from memviz.support.devices import Device
+from memviz.support.devices import Device, NoCardError
 from memviz.support.errors import DeviceError, EngineError, UsageError
-from memviz.support.files import FilePath
+from memviz.support.files import FilePath, require_replaceable
 from memviz.support.progress import Progress, progress_bar
 from memviz.support.scratch import scratch_folder
 from memviz.support.units import format_size
@@ -43,6 +44,9 @@ def measure(
     Beside a workload's options it takes `device` (`cpu`, `cuda`, `cuda:N` or by default `auto`: a
     GPU if the framework can use one), the `steps` to time after those of the `warmup`, a `seed`, a
     `timeout` in seconds for each run, `calibrate` to time each forward operator, and `progress`.
+
+    With a `gpu` that this machine lacks, the runs are rehearsed on a stand-in for that card. That
+    gives their memory, and nothing of their values or time.
     """
     if isinstance(inputs, Plan):
         inputs, plan = None, inputs
@@ -68,12 +72,17 @@ def measure_each(
     """
     if not plans:
         raise UsageError('Give the plans by name: plans={"least memory": plan}.')
+    files = {
+        name: Path(folder, f"{quote(name, safe=' ')}.json") for name in plans if folder is not None
+    }
+    for path in files.values():
+        require_replaceable(path, "measurement")
     finished: dict[str, Measurement] = {}
     try:
         for name, measurement in Bench(model, inputs, **settings).compare(plans):
             finished[name] = measurement
-            if folder is not None:
-                measurement.save(Path(folder, f"{quote(name, safe=' ')}.json"))
+            if files:
+                measurement.save(files[name])
     except KeyboardInterrupt:
         if not finished:
             raise
@@ -114,11 +123,22 @@ class Bench:
                 "own run, and open that with `read_snapshot`."
             )
         self.framework = dispatch.framework_of(workload)
-        device = device or workload.device or ("cuda" if workload.gpu else "auto")
-        chosen, self.note = self.framework.choose_device(str(device))
+        device = str(device or workload.device or "auto")
+        try:
+            chosen, self.note = self.framework.choose_device(device, workload.gpu)
+        except NoCardError as error:
+            way_out = ' Or name a card to rehearse for, as in gpu="T4" (--gpu T4).'
+            raise NoCardError(
+                f"{error}{way_out * OPTIONS['gpu'].is_for(self.framework.name)}"
+            ) from None
+        if self._calibrates and chosen.is_stand_in:
+            raise DeviceError(
+                f"A rehearsal has no clock. Calibrating needs a real {workload.gpu or 'card'}."
+            )
         self.trial = Trial(device=chosen, **own)
-        self.workload = self.framework.settled(workload.changed(device=chosen.label, gpu=None))
-        [self.graph] = dispatch.trace_all([self.workload])
+        gpu = workload.gpu if chosen.absent else None
+        self.workload = self.framework.settled(workload.changed(device=chosen.label, gpu=gpu))
+        [self.graph] = dispatch.trace_all([self.workload], to_measure=True)
         self._noise: float | None = None
         """How much two plain runs differ, once that has mattered."""
 
@@ -144,10 +164,11 @@ class Bench:
             if self.graph.what_if and plan != Plan():
                 raise self.framework.cannot_apply()
         run_count = 1 + sum(plan != Plan() for plan in plans.values())
-        device = self.trial.device.label
+        device, is_rehearsal = self.trial.device.label, self.trial.device.is_stand_in
+        doing = "Rehearsing" if is_rehearsal else f"Training on {device}"
         total = run_count * (self.trial.warmup + self.trial.steps)
         with (
-            progress_bar(f"Training on {device}", total, "step", show=self.progress) as bar,
+            progress_bar(doing, total, "step", show=self.progress) as bar,
             scratch_folder() as plain_folder,
         ):
             plain, versions = self._run(Plan(), plain_folder, bar)
@@ -163,7 +184,8 @@ class Bench:
                         planned, its_versions = self._run(plan.as_applied(), folder, bar)
                         versions = versions | its_versions
                     result = self._measurement(planned, plain, versions)
-                    if planned.status == plain.status == "ok" and not self.graph.what_if:
+                    has_values = not (self.graph.what_if or is_rehearsal)
+                    if planned.status == plain.status == "ok" and has_values:
                         result = self._compared(result, folder, plain_folder, bar)
                 yield name, result
 
@@ -185,12 +207,14 @@ class Bench:
     def _run(self, plan: Plan, folder: Path, bar: Any) -> tuple[Run, dict[str, str]]:
         profile = simulate(self.graph, plan)
         part = POOL if profile.allocator == "pool" else STEP
+        is_predicted = not any(each.startswith(UNPREDICTABLE) for each in self.graph.doubts)
         run = Run(
             plan=plan,
             recompute=profile.recompute,
-            predicted=self.graph.resident | {part: profile.peak_bytes},
+            predicted=self.graph.resident | {part: profile.peak_bytes} if is_predicted else {},
             unallocated_bytes=profile.unallocated_bytes,
             predicted_slowdown=profile.slowdown,
+            rehearsed=self.trial.device.is_stand_in,
         )
         if refusal := self.refusal(plan):
             return replace(run, status="refused", problem=refusal), {}
@@ -208,8 +232,10 @@ class Bench:
             step_times=seen.step_times,
             reserved_bytes=seen.reserved_bytes,
             not_finite=first_not_finite(folder),
+            assumed_sizes=seen.assumed_sizes,
+            unknown_reads=seen.unknown_reads,
             timeline=seen.timeline,
-            predicted_timeline=seen.timeline and profile.iteration,
+            predicted_timeline=profile.iteration if seen.timeline and is_predicted else None,
         )
         return run, seen.versions
 

@@ -1,6 +1,7 @@
-"""What a real run found."""
+"""What a real run found, or a rehearsal."""
 
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from html import escape
 from typing import Annotated, Literal
@@ -12,7 +13,7 @@ from memviz.core.graph import Timing
 from memviz.core.plan import Plan
 from memviz.core.timeline import Timeline
 from memviz.frameworks.trial import POOL, STEP, WORKSPACE
-from memviz.support.errors import FileError
+from memviz.support.errors import FileError, listing
 from memviz.support.files import FilePath, open_record, read_json, save_record
 from memviz.support.table import Table
 from memviz.support.units import MOST_BYTES, format_size
@@ -51,11 +52,22 @@ class Run:
     timeline: Timeline | None = None
     """A whole iteration as it was recorded, where the framework allows that."""
     predicted_timeline: Timeline | None = None
+    rehearsed: bool = False
+    """It ran on the stand-in for a card. `measured` then holds what the allocator counted there."""
+    assumed_sizes: tuple[str, ...] = ()
+    """Those in it that the stand-in cannot know."""
+    unknown_reads: tuple[str, ...] = ()
+    """The lines that read values which a rehearsal does not compute."""
 
     @property
-    def predicted_bytes(self) -> int:
-        """The predicted `peak_bytes`."""
-        return self.predicted.get(POOL, self.predicted.get(STEP, 0))
+    def origin(self) -> str:
+        """What its figures are called."""
+        return "rehearsed" if self.rehearsed else "measured"
+
+    @property
+    def predicted_bytes(self) -> int | None:
+        """The predicted `peak_bytes`, unless the model is one that cannot be predicted."""
+        return self.predicted.get(POOL, self.predicted.get(STEP))
 
     @property
     def measured_bytes(self) -> int | None:
@@ -91,7 +103,7 @@ class Run:
         if self.unallocated_bytes:
             lines["gradients summed in place"] = (-self.unallocated_bytes, None)
         allocated = self.allocator_bytes
-        predicted = sum(self.predicted.values()) - self.unallocated_bytes
+        predicted = sum(self.predicted.values()) - self.unallocated_bytes or None
         lines["allocator's peak"] = (predicted, allocated)
         if self.reserved_bytes is not None and allocated is not None:
             lines["cached by the allocator"] = (None, self.reserved_bytes - allocated)
@@ -100,7 +112,7 @@ class Run:
         if self.process_bytes is not None and allocated is not None:
             lines["outside the allocator"] = (None, self.process_bytes - allocated)
             lines["process or card"] = (None, self.process_bytes)
-        columns = ["predicted_bytes", "measured_bytes"]
+        columns = ["predicted_bytes", f"{self.origin}_bytes"]
         frame = pd.DataFrame(list(lines.values()), list(lines), columns, dtype=object)
         table = frame.astype("Int64").rename_axis("part")
         return Table(table.assign(difference_bytes=table[columns[1]] - table[columns[0]]))
@@ -110,7 +122,7 @@ class Run:
 class Measurement:
     """The runs with and without a plan. Errors are max|difference| / max|value| between the two.
 
-    They are None where a run did not finish, and for a framework whose plans are what-if.
+    They are None where a run did not finish, in a rehearsal, and where plans are what-if.
     """
 
     model: str
@@ -133,6 +145,11 @@ class Measurement:
     """Where it lies, such as "the gradient of fc.weight"."""
     noise: float | None = None
     """The largest error between two plain runs. The second is made only if the plan's is large."""
+
+    @property
+    def origin(self) -> str:
+        """`measured` on a real device, or `rehearsed` on the stand-in for a card."""
+        return self.planned.origin
 
     @property
     def status(self) -> Verdict:
@@ -169,7 +186,8 @@ class Measurement:
         return "cpu" if self.device == "cpu" else "cuda"
 
     def _errors(self) -> dict[str, float | None]:
-        if len(self.runs) == 1 or any(run.status != "ok" for run in self.runs.values()):
+        has_pair = len(self.runs) == 2 and all(run.status == "ok" for run in self.runs.values())
+        if not has_pair or self.planned.rehearsed:
             return {}
         return {
             "gradients": self.gradient_error,
@@ -179,7 +197,7 @@ class Measurement:
         }
 
     @property
-    def predicted_bytes(self) -> int:
+    def predicted_bytes(self) -> int | None:
         return self.planned.predicted_bytes
 
     @property
@@ -213,7 +231,10 @@ class Measurement:
         for column in ("workspace_bytes", "reserved_bytes"):  # not every framework has these
             if set(figures[column]) == {None}:
                 del figures[column]
-        return Table(figures, index=list(self.runs))
+        table = Table(figures, index=list(self.runs))
+        if self.planned.rehearsed:
+            table = table.drop(columns=["process_bytes", "step_seconds", "spread_seconds"])
+        return Table(table.rename(columns={"measured_bytes": f"{self.origin}_bytes"}))
 
     def reconcile(self) -> Table:
         """Prediction against measurement, line by line, for each run."""
@@ -253,6 +274,8 @@ class Measurement:
         where = "the CPU" if self.device == "cpu" else f"the GPU {self.device}"
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
         subject = f"{self.model} at batch {self.batch}"
+        if self.planned.rehearsed:
+            return f"{subject}, rehearsed for the {self.device_name}, with {versions}"
         return f"{subject}, measured on {where} ({self.device_name}; {versions})"
 
     def _remarks(self) -> list[str]:
@@ -269,8 +292,9 @@ class Measurement:
         if (recorded := self.timeline) and (predicted := self.planned.predicted_timeline):
             remarks.append(
                 f"A whole iteration{' under the plan' * (len(self.runs) > 1)}: "
-                f"predicted {predicted.figures_text}; measured {recorded.figures_text}."
+                f"predicted {predicted.figures_text}; {self.origin} {recorded.figures_text}."
             )
+        remarks += self._of_a_rehearsal() if self.planned.rehearsed else ()
         if self.noise:
             remarks.append(f"Two plain runs differ by {self.noise:.2g}.")
         if self.planned.predicted_slowdown is not None and self.slowdown is not None:
@@ -286,8 +310,20 @@ class Measurement:
         others = [
             f"{part} {format_size(count)}"
             for part, count in self.planned.measured.items()
-            if count and part != WORKSPACE and part not in self.planned.predicted
+            if count and part != WORKSPACE and part not in (self.planned.predicted or [part])
         ]
         if others:
-            remarks.append(f"Measured apart from the step, and not predicted: {', '.join(others)}.")
+            apart = f"{self.origin.capitalize()} apart from the step"
+            remarks.append(f"{apart}, and not predicted: {', '.join(others)}.")
         return [*remarks, self.note] if self.note else remarks
+
+    def _of_a_rehearsal(self) -> Iterator[str]:
+        yield "A rehearsal runs the real CUDA code with no card. It says nothing of values or time."
+        runs = self.runs.values()
+        if assumed := dict.fromkeys(each for run in runs for each in run.assumed_sizes):
+            yield f"Both figures assume what only a card knows: {'; '.join(assumed)}."
+        if lines := dict.fromkeys(each for run in runs for each in run.unknown_reads):
+            yield (
+                "These lines read values that were never computed, and got zero. If sizes or "
+                f"branches hang on those, a real run differs: {listing(lines)}."
+            )

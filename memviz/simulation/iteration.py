@@ -4,73 +4,51 @@ The loop is `zero_grad()`, forward, backward, `optimizer.step()`. An allocator's
 all that went before, so the model is loaded and the loop runs twice. The second run is shown.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 import numpy as np
 from msgspec.structs import replace
 
 from memviz.core.graph import Graph
-from memviz.core.sharding import NONE
+from memviz.core.sharding import FSDP
 from memviz.core.timeline import OPTIMIZER, Blocks, Buffers, Coded, Steps, Timeline, Use
-from memviz.core.topology import NOBODY, Integers, Mask, Role
+from memviz.core.topology import NOBODY, Integers, Mask
+from memviz.core.versions import OLD_SEGMENTS_FIRST, release_of
 from memviz.simulation.allocators import caching
-from memviz.simulation.fsdp import rank_step
-from memviz.simulation.mkldnn import held_outside_the_pool
-from memviz.support.units import MIB
-
-_RESIDENT = {
-    Role.PARAMETER: Use.WEIGHT,
-    Role.STATISTIC: Use.WEIGHT,
-    Role.PARAMETER_GRADIENT: Use.WEIGHT_GRADIENT,
-    Role.INPUT: Use.INPUT,
-}
-_STAYS, _HELD, _UPDATE = _REASONS = (
-    "stays between iterations",
-    "the loop holds it until its step ends",
-    "needed for the update",
+from memviz.simulation.extras import (
+    HELD,
+    REASONS,
+    Clock,
+    Extra,
+    loading,
+    of_a_planned_block,
+    of_updates,
+    workspaces,
 )
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "grouped_mm", "rnn"}
-_CUBLAS_BYTES, _LARGE_CUBLAS_BYTES, _CUBLAS_LT_BYTES = 8_519_680, 32 * MIB, MIB
-_WITH_LARGE_CUBLAS = (9, 10, 12)
-"""Major compute capabilities: Hopper and Blackwell."""
-
-
-class _Extra(NamedTuple):
-    """A buffer that is no part of the step. Steps count from loading, which is step 0."""
-
-    name: str
-    nbytes: int
-    start: int
-    end: int
-    role: Use
-    reason: str = _STAYS
-    type: int = NOBODY
-
-
-class _Clock(NamedTuple):
-    """The steps at which each run and each update begins."""
-
-    first: int
-    first_update: int
-    second: int
-    second_update: int
-    end: int
+from memviz.simulation.fsdp import rank_step
+from memviz.simulation.kernels import with_kernel_steps
+from memviz.simulation.mkldnn import held_outside_the_pool
+from memviz.simulation.overwrites import with_old_contents_moved
 
 
 def iteration(graph: Graph, step: Timeline, is_result: Mask, room: int | None) -> Timeline | None:
     """None if it does not fit in `room`."""
-    step, is_result, streams = rank_step(graph, step, is_result)
+    is_cached = graph.is_eager and graph.device == "cuda"
+    own_step = rank_step(graph, step, is_result)
+    if is_cached:
+        own_step = with_kernel_steps(graph, with_old_contents_moved(graph, own_step))
+    step, is_result, streams = own_step
     updates, passes = graph.updates, len(step.steps)
     names = updates.steps[updates.first_steps :] * graph.training
-    lengths = [1, passes, updates.first_steps * graph.training, passes, len(names)]
-    clock = _Clock(*np.cumsum(lengths).tolist())
+    loaded = loading(graph, flattens_rnns=is_cached and graph.sharding != FSDP)
+    load_steps = max(max(each.start + 1, each.end) for each in loaded)
+    lengths = [load_steps, passes, updates.first_steps * graph.training, passes, len(names)]
+    clock = Clock(*np.cumsum(lengths).tolist())
     on_the_cpu = held_outside_the_pool(graph, step.steps.names.codes)
     extras = [
-        *_resident(graph, clock),
-        *_workspaces(graph, step, clock),
-        *(_Extra(*part, 0, clock.end, Use.WORKSPACE) for part in on_the_cpu.items()),
-        *_of_updates(graph, clock),
+        *(each._replace(end=each.end or clock.end) for each in loaded),
+        *workspaces(graph, step, clock),
+        *(Extra(*part, 0, clock.end, Use.WORKSPACE) for part in on_the_cpu.items()),
+        *of_a_planned_block(graph, step, clock),
+        *of_updates(graph, clock),
     ]
     held = _held_by_the_loop(graph, step.buffers)
     own = replace(
@@ -81,29 +59,32 @@ def iteration(graph: Graph, step: Timeline, is_result: Mask, room: int | None) -
             np.where(held, Use.KEPT, step.buffers.roles),
         ),
         reasons=Coded(
-            (*step.buffers.reasons.values, *_REASONS),
+            (*step.buffers.reasons.values, *REASONS),
             np.where(
                 held,
-                len(step.buffers.reasons.values) + _REASONS.index(_HELD),
+                len(step.buffers.reasons.values) + REASONS.index(HELD),
                 step.buffers.reasons.codes,
             ),
         ),
     )
     both = _joined(own, is_result | held, extras, clock)
 
-    if graph.is_eager and graph.device == "cuda":
+    if is_cached:
         streams = np.concatenate([streams, streams, np.zeros(len(extras), dtype=np.int64)])
         requests = caching.Requests(both.nbytes, both.starts, both.ends, both.overwritten, streams)
-        if not (placed := caching.place(requests, room, is_expandable=graph.expandable_segments)):
+        prefers_old = release_of(graph.version) >= OLD_SEGMENTS_FIRST
+        settings = {"is_expandable": graph.expandable_segments, "prefers_old": prefers_old}
+        if not (placed := caching.place(requests, room, **settings)):
             return None
     else:
         placed = _as_in_the_step(step, both, clock)
     both = replace(both, nbytes=placed.nbytes, blocks=placed.blocks, offsets=placed.offsets)
     buffers, blocks = _second_run(both, placed.segments, clock.second)
-    untried = {"expandable segments": graph.expandable_segments, "sharding": graph.sharding != NONE}
-    unconfirmed = (name for name, is_on in untried.items() if is_on and graph.device == "cuda")
+    untried = ["expandable segments"] * (graph.expandable_segments and graph.device == "cuda")
     device = "cpu" if on_the_cpu else step.origin.device
-    origin = replace(step.origin, device=device, unconfirmed=" and ".join(unconfirmed))
+    origin = replace(
+        step.origin, device=device, unconfirmed=" and ".join(untried + graph.unconfirmed)
+    )
     timeline = Timeline(
         graph.name, origin, _steps(step.steps, names), buffers, blocks, placed.reserved_bytes
     )
@@ -112,54 +93,6 @@ def iteration(graph: Graph, step: Timeline, is_result: Mask, room: int | None) -
             graph.name, origin, timeline.steps, buffers, blocks, timeline.allocated_bytes
         )
     return timeline if room is None or timeline.reserved_bytes <= room else None
-
-
-def _resident(graph: Graph, clock: _Clock) -> Iterator[_Extra]:
-    for tensor, nbytes in zip(graph.tensors, graph.stored_bytes.tolist(), strict=True):
-        if role := _RESIDENT.get(tensor.role):
-            yield _Extra(
-                tensor.name,
-                nbytes,
-                0,
-                clock.end,
-                role,
-                type=tensor.type if nbytes == graph.types[tensor.type].nbytes else NOBODY,
-            )
-    if graph.bucket_bytes:
-        yield _Extra("DDP's buckets", graph.bucket_bytes, 0, clock.end, Use.WEIGHT_GRADIENT)
-
-
-def _workspaces(graph: Graph, step: Timeline, clock: _Clock) -> Iterator[_Extra]:
-    """cuBLAS takes one for each thread at its first product. Backward has a thread of its own."""
-    if not (graph.is_eager and graph.device == "cuda"):
-        return
-    is_large = graph.capability is not None and graph.capability[0] in _WITH_LARGE_CUBLAS
-    libraries = (
-        ("cuBLAS", _PRODUCTS, _LARGE_CUBLAS_BYTES if is_large else _CUBLAS_BYTES),
-        ("cuBLASLt", {"addmm"}, _CUBLAS_LT_BYTES),
-    )
-    by_code = dict(enumerate(operator.kind for operator in graph.operators))
-    kinds = [by_code.get(code) for code in step.steps.names.codes.tolist()]
-    for code, phase in enumerate(step.steps.phases.values):
-        own = np.flatnonzero(step.steps.phases.codes == code).tolist()
-        for library, users, nbytes in libraries:
-            if (at := next((at for at in own if kinds[at] in users), None)) is not None:
-                name = f"{library} workspace of the {phase} thread"
-                yield _Extra(name, nbytes, clock.first + at, clock.end, Use.WORKSPACE)
-
-
-def _of_updates(graph: Graph, clock: _Clock) -> Iterator[_Extra]:
-    updates = graph.updates
-    later = clock.second_update - updates.first_steps
-    for each in updates.allocations if graph.training else ():
-        start = each.start + (clock.first_update if each.start < updates.first_steps else later)
-        end = min(
-            each.end + (clock.first_update if each.end <= updates.first_steps else later), clock.end
-        )
-        role, reason = (
-            (Use.OPTIMIZER_STATE, _STAYS) if updates.is_state(each) else (Use.WORKSPACE, _UPDATE)
-        )
-        yield _Extra(each.name, each.nbytes, start, end, role, reason)
 
 
 def _held_by_the_loop(graph: Graph, buffers: Buffers) -> Mask:
@@ -171,7 +104,7 @@ def _held_by_the_loop(graph: Graph, buffers: Buffers) -> Mask:
     return np.asarray(held)
 
 
-def _joined(own: Buffers, lasts: Mask, extras: list[_Extra], clock: _Clock) -> Buffers:
+def _joined(own: Buffers, lasts: Mask, extras: list[Extra], clock: Clock) -> Buffers:
     """The step's buffers in the first run, then in the second, then the extras."""
     names, nbytes, starts, ends, roles, reasons, types = zip(*extras, strict=True)
     nobody, count = np.full(len(extras), NOBODY), len(own)
@@ -210,7 +143,7 @@ def _joined(own: Buffers, lasts: Mask, extras: list[_Extra], clock: _Clock) -> B
     )
 
 
-def _as_in_the_step(step: Timeline, both: Buffers, clock: _Clock) -> caching.Placement:
+def _as_in_the_step(step: Timeline, both: Buffers, clock: Clock) -> caching.Placement:
     """Without a cache, each extra has a block of its own for as long as it lives."""
     extras, own = slice(2 * len(step.buffers), None), Blocks.lasting(step.blocks.nbytes, clock.end)
     blocks = Blocks(
@@ -229,18 +162,12 @@ def _second_run(both: Buffers, segments: Blocks, start: int) -> tuple[Buffers, B
     row_of = np.full(len(both) + 1, NOBODY)
     row_of[rows] = np.arange(len(rows))
     is_there = segments.ends > start
-    buffers = Buffers(
-        names=Coded(both.names.values, both.names.codes[rows]),
-        types=Coded(both.types.values, both.types.codes[rows]),
-        reasons=Coded(both.reasons.values, both.reasons.codes[rows]),
-        nbytes=both.nbytes[rows],
-        roles=both.roles[rows],
+    buffers = replace(
+        both.take(rows),
         starts=np.maximum(both.starts[rows] - start, 0),
         ends=both.ends[rows] - start,
-        last_readers=both.last_readers[rows],
         overwritten=row_of[both.overwritten[rows]],
         blocks=np.cumsum(is_there)[both.blocks[rows]] - 1,
-        offsets=both.offsets[rows],
     )
     starts, ends = np.maximum(segments.starts - start, 0), segments.ends - start
     return buffers, Blocks(segments.nbytes[is_there], starts[is_there], ends[is_there])

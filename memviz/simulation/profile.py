@@ -8,7 +8,6 @@ import numpy as np
 
 from memviz.core.graph import Graph, remembered
 from memviz.core.plan import Plan, as_plan
-from memviz.core.sharding import NONE
 from memviz.core.stages import operator_stages
 from memviz.core.timeline import (
     BACKWARD,
@@ -89,8 +88,7 @@ class Profile:
     @property
     def origin(self) -> Origin:
         what_if = self.graph.what_if and bool(self.plan.recomputed)
-        is_untried = self.graph.device == "cuda" and self.graph.sharding != NONE
-        unconfirmed = "sharding" if is_untried else ""
+        unconfirmed = " and ".join(self.graph.unconfirmed)
         return Origin(device=self.graph.device, what_if=what_if, unconfirmed=unconfirmed)
 
     @property

@@ -123,7 +123,8 @@ def _replays(topology: Topology) -> Iterator[tuple[int, int]]:
     """Operators in their own order. A backward one first calls for the twins that it reads."""
     for position, operator in enumerate(topology.operators):
         if position >= topology.forward_count:
-            writers = (topology.producers[tensor] for tensor in operator.reads + operator.holds)
+            called_for = dict.fromkeys(operator.unpacks + operator.reads + operator.holds)
+            writers = (topology.producers[tensor] for tensor in called_for)
             yield from ((each, each) for each in writers if 0 <= each < topology.forward_count)
         yield position, ALWAYS
 

@@ -11,6 +11,8 @@ from memviz.support.units import MIB
 
 STAND_IN_MARK = " (stand-in, not a GPU)"
 """Follows the card's name in all that the stand-in for CUDA says of itself."""
+USUAL_CARD = "A100-80GB"
+"""Whose kernels are traced where no card is named and none is here."""
 USUAL_CONTEXT_MIB = 768
 _USUAL_USABLE_SHARE = 0.975
 """Assumed where no source has the figure. The others' shares are 97 to 100%."""
@@ -38,6 +40,11 @@ class Card(msgspec.Struct, frozen=True):
     def context_bytes(self) -> int:
         """Of that, what a process's CUDA context takes."""
         return (self.context_mib or USUAL_CONTEXT_MIB) * MIB
+
+    @property
+    def endless(self) -> "Card":
+        """The same with a PiB of memory, to rehearse what no card holds."""
+        return msgspec.structs.replace(self, usable_mib=1 << 30)
 
 
 @cache

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 import pynvml
 
+from memviz.support.cards import STAND_IN_MARK, Card
 from memviz.support.errors import DeviceError
 from memviz.support.units import card_index
 
@@ -26,10 +27,16 @@ class Device:
     """None where the driver will not say."""
     uuid: str = ""
     capability: tuple[int, int] = (0, 0)
+    absent: Card | None = None
+    """The card that a child process is to find a stand-in for."""
 
     @property
     def is_cuda(self) -> bool:
         return self.label != "cpu"
+
+    @property
+    def is_stand_in(self) -> bool:
+        return self.name.endswith(STAND_IN_MARK)
 
     @property
     def is_slice(self) -> bool:
@@ -50,6 +57,11 @@ def processor() -> Device:
     with suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     return Device("cpu", f"{name}, {core_count()} cores", free_ram_bytes())
+
+
+def stand_in_for(absent: Card) -> Device:
+    """It has no free bytes to refuse a run by: running out there does no harm."""
+    return Device("cuda:0", absent.name + STAND_IN_MARK, None, "", absent.capability, absent)
 
 
 def free_ram_bytes() -> int:
@@ -134,6 +146,8 @@ def card(device: str) -> Device:
 
 def held_bytes(device: Device) -> int | None:
     """The most that this process has had in RAM, or what is in use on the card now."""
+    if device.is_stand_in:
+        return None
     if device.is_cuda:
         pynvml.nvmlInit()
         handle = pynvml.nvmlDeviceGetHandleByUUID(device.uuid)

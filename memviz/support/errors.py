@@ -50,7 +50,7 @@ class EngineError(MemvizError, RuntimeError):
 
 
 class MismatchWarning(UserWarning):
-    """The simulation and the framework disagree about a graph."""
+    """PyTorch is of a release that memviz's rules for CUDA have not been held against."""
 
 
 class PredictionWarning(UserWarning):

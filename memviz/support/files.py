@@ -23,7 +23,7 @@ FilePath = str | os.PathLike[str]
 T = TypeVar("T")
 
 MOST_FILE_BYTES = 256 * MIB
-FORMAT_VERSIONS = {"graph": 4, "plan": 4, "measurement": 4, "timeline": 1}
+FORMAT_VERSIONS = {"graph": 5, "plan": 4, "measurement": 5, "timeline": 2}
 """Each adds optional fields to the one before, so earlier files open as they are."""
 
 PICKLE_START, _GZIP_START = b"\x80", b"\x1f\x8b"

@@ -30,7 +30,8 @@ def resnet(
 
     def unit(x: Symbol, name: str, filters: int, kernel: int, stride: int = 1) -> Symbol:
         x = parts.convolution(x, f"{name}_conv", filters, kernel, stride, no_bias=False)
-        return sym.LeakyReLU(batch_norm(x, f"{name}_bn", fix_gamma=True), name=f"{name}_relu")
+        x = batch_norm(x, f"{name}_bn", fix_gamma=True)
+        return sym.LeakyReLU(x, act_type="leaky", name=f"{name}_relu")  # fusion needs it said
 
     x = parts.max_pool(unit(sym.var("data"), "stem", width, 7, 2), "stem_pool", pad=0)
     for name, inner, stride, opens_stage in _blocks(depths, width):

@@ -31,10 +31,10 @@ class MXNet(Framework):
     def trace_all(self, workloads: Sequence[Workload]) -> Iterator[Graph]:
         return tracing.trace_all(workloads)
 
-    def apply(self, workload: Workload, plan: Plan, device: str) -> Any:
+    def apply(self, workload: Workload, plan: Plan) -> Any:
         return applying.planned_model(workload, plan)
 
-    def planned_text(self, workload: Workload, plan: Plan, device: str) -> str:
+    def planned_text(self, workload: Workload, plan: Plan) -> str:
         return applying.planned_document(workload, plan).text()
 
     def trainer(self, workload: Workload, trial: Trial) -> Trainer:

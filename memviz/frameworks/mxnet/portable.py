@@ -34,6 +34,7 @@ class PortableSymbol:
     custom_operators: dict[str, type]
     settings: Workload
     """The workload, less its model and inputs."""
+    is_block: bool = False
 
     @classmethod
     def of(cls, workload: Workload) -> "PortableSymbol":
@@ -65,6 +66,7 @@ class PortableSymbol:
             constants=constants,
             custom_operators={n: prop for n, prop in _custom_operators().items() if n in used},
             settings=workload.changed(model=None, inputs=None),
+            is_block=is_instance(model, "gluon.Block") and workload.until is None,
         )
 
 

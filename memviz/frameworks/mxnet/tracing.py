@@ -1,5 +1,6 @@
 """Tracing: a Graph from the engine's listings of a step at three batch sizes."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -83,9 +84,12 @@ def _trace(source: PortableSymbol, *, resizable: bool = True) -> _Trace:
     own = SymbolStep.of(source)
     hint = channels_hint(own.network, own.inputs.shapes)
     try:
-        return _trace_step(own, source.settings.name or "model", (hint,) if hint else (), resizable)
+        found = _trace_step(
+            own, source.settings.name or "model", (hint,) if hint else (), resizable
+        )
     except ShapeError as error:
         raise ShapeError(f"{error} {hint}".strip()) from None
+    return found._replace(graph=dataclasses.replace(found.graph, is_block=source.is_block))
 
 
 def _trace_step(own: SymbolStep, name: str, doubts: tuple[str, ...], resizable: bool) -> _Trace:

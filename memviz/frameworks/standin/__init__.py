@@ -18,6 +18,7 @@ _ASSUMED = (
     "cuDNN's own workspace for attention",
     "cuDNN's workspace and reserve for RNNs",
     "cuDNN's workspace for BatchNorm and CTC",
+    "cuFFT's workspace",
 )
 """By the bits of `enum assumed` in standin.h."""
 

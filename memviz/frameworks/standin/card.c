@@ -122,7 +122,11 @@ cudaError_t cudaDeviceGetPCIBusId(char *text, int length, int device) {
 }
 cudaError_t cudaSetDevice(int device) { return device ? cudaErrorInvalidDevice : 0; }
 cudaError_t cudaGetDevice(int *device) { *device = 0; return 0; }
-cudaError_t cudaGetDeviceCount(int *count) { *count = 1; return 0; }
+cudaError_t cudaGetDeviceCount(int *count) {
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    *count = !visible || (*visible && *visible != '-');
+    return *count ? 0 : cudaErrorNoDevice;
+}
 cudaError_t cudaDriverGetVersion(int *version) { *version = CUDART_VERSION; return 0; }
 cudaError_t cudaRuntimeGetVersion(int *version) { *version = CUDART_VERSION; return 0; }
 CUresult cuDriverGetVersion(int *version) { *version = CUDART_VERSION; return 0; }

@@ -20,7 +20,13 @@ extern struct log {
     const char *unknown_call;
 } standin_log;
 
-enum assumed { CONVOLUTION_WORKSPACE = 1, ATTENTION_WORKSPACE = 2, RNN_SPACE = 4, OTHER_SPACE = 8 };
+enum assumed {
+    CONVOLUTION_WORKSPACE = 1,
+    ATTENTION_WORKSPACE = 2,
+    RNN_SPACE = 4,
+    OTHER_SPACE = 8,
+    FFT_WORKSPACE = 16,
+};
 
 int standin_unknown(const char *call);
 const char *standin_error_text(int error);

@@ -10,24 +10,24 @@ from unittest.mock import patch
 import torch
 from torch.autograd import DeviceType
 
-from memviz.frameworks.torch.attention import Capability
-from memviz.support.cards import card_named
+from memviz.support.cards import USUAL_CARD, Card, card_named
 from memviz.support.errors import DeviceError
+from memviz.support.units import MIB
 
-USUAL_CARD = "A100-80GB"
-"""Whose kernels are traced where no card is named and none is here."""
-_SPEEDS = {"multi_processor_count": 108, "memory_clock_rate": 1_593_000, "memory_bus_width": 5120}
+_SPEEDS = {"memory_clock_rate": 1_593_000, "memory_bus_width": 5120}
 """That card's, for every card. Libraries only tune by them."""
 _GUARDS = "_ZN3c104impl26device_guard_impl_registryE"
 _CUDA, _META = int(DeviceType.CUDA), int(DeviceType.Meta)
 """Positions among those guards."""
 
 
-def capability_of(gpu: str | None) -> Capability:
-    if gpu is None and torch.cuda.is_available():
-        major, minor = torch.cuda.get_device_capability()
-        return major, minor
-    return card_named(gpu or USUAL_CARD).capability
+def card_for(gpu: str | None) -> Card:
+    """The one that is named, or else the one in this machine, or else the usual one."""
+    if gpu is not None or not torch.cuda.is_available():
+        return card_named(gpu or USUAL_CARD)
+    own = torch.cuda.get_device_properties()
+    name, sizes = own.name, (own.multi_processor_count, own.total_memory // MIB)
+    return Card(name, (name,), "", (own.major, own.minor), *sizes, source="")
 
 
 @contextmanager
@@ -42,7 +42,12 @@ def answering_as(gpu: str | None) -> Iterator[None]:
         "torch.cuda.get_device_capability": card.capability,
         "torch.cuda.get_device_name": name,
         "torch.cuda.get_device_properties": SimpleNamespace(
-            name=name, major=major, minor=minor, total_memory=card.usable_bytes, **_SPEEDS
+            name=name,
+            major=major,
+            minor=minor,
+            total_memory=card.usable_bytes,
+            multi_processor_count=card.multiprocessors,
+            **_SPEEDS,
         ),
         "torch.cuda.is_bf16_supported": True,
     }

@@ -37,7 +37,7 @@ class PyTorch(Framework):
     def trace(self, workload: Workload) -> Graph:
         return tracing.trace(workload)
 
-    def apply(self, workload: Workload, plan: Plan, device: str) -> Any:
+    def apply(self, workload: Workload, plan: Plan) -> Any:
         return planned.apply(workload.model, plan)
 
     def trainer(self, workload: Workload, trial: Trial) -> Trainer:

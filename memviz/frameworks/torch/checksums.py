@@ -121,7 +121,9 @@ def _is_slow_to_read(finding: Any) -> bool:
 def _read(findings: _Findings) -> None:
     device = findings[0][0].device
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        values = torch.stack([finding.to(device) for finding, _ in findings]).tolist()
+        # Zeros are copied in, so that where no kernel runs, as in a rehearsal, nothing is found.
+        found = torch.zeros(len(findings), dtype=torch.int64, device="cpu").to(device)
+        values = torch.stack([each.to(device) for each, _ in findings], out=found).tolist()
     for value, (_, error) in zip(values, findings, strict=True):
         if value:
             raise error

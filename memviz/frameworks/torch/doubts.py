@@ -76,9 +76,7 @@ class Doubts:
 
     def refusals(self, graph: Graph) -> Iterator[str]:
         opening, module = f"{UNPREDICTABLE} {graph.name}", self._step.module
-        # Replicas of the shards change nothing on one card.
-        settings = self._step.sharded.unusual if self._step.sharded else []
-        if unusual := [each for each in settings if each != "a mesh of several dimensions"]:
+        if unusual := self._step.sharded and self._step.sharded.unusual:
             yield (
                 f"{opening}: it is sharded with {', '.join(unusual)}. For the figures of the "
                 'default settings, trace it before `fully_shard`, with sharding="fsdp" and cards=. '
@@ -86,6 +84,9 @@ class Doubts:
             )
         if getattr(getattr(module, "config", None), "quantization_config", None):
             yield f"{opening}: it has quantized weights. Trace the model that it was made from."
+        weights = () if self._step.sharded else module.named_parameters()
+        if wrapping := next((name for name, e in weights if _held_bytes(e) != _own_bytes(e)), ""):
+            yield f"{opening}: {wrapping} wraps other tensors, as a quantized one does. {_MEASURE}"
         if self._has_sparse:
             yield f"{opening}: it computes with sparse tensors. {_MEASURE}"
 
@@ -154,6 +155,16 @@ def _lifting_the_peak(graph: Graph, more_bytes: Callable[[Operator], int]) -> Op
     limit = curve.max() + _NOTABLE_SHARE * plain.total_bytes
     steps = zip((graph.operators[at] for at in plain.operators), curve, strict=True)
     return next((each for each, live in steps if live + more_bytes(each) > limit), None)
+
+
+def _own_bytes(tensor: Any) -> int:
+    return int(tensor.numel() * tensor.element_size())
+
+
+def _held_bytes(tensor: Any) -> int:
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return _own_bytes(tensor)
+    return sum(_held_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
 
 
 def _python_draws() -> object:

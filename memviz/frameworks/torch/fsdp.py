@@ -48,7 +48,6 @@ def settings_of(root: Any) -> Settings | None:
         differences = {
             "reshard_after_forward": path and group.post_forward_mesh_info != group.mesh_info,
             "offload_policy": type(group.offload_policy).__name__ != "OffloadPolicy",
-            "a mesh of several dimensions": group.mesh_info.mesh.ndim > 1,
             "a policy for each module": group.mp_policy != first.mp_policy,
             "several modules as one": len(group.modules) > 1,
             "set_requires_gradient_sync": not group.reduce_grads,

@@ -5,17 +5,18 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from memviz.core.tensor_types import Precision
 from memviz.core.topology import NOBODY, Operator, Reuse, Role
 from memviz.frameworks.sketch import Sketch, Value
+from memviz.frameworks.torch.card_scratch import Sketched, may_need_scratch
 from memviz.frameworks.torch.exported import draws
 from memviz.frameworks.torch.flops import flops_of
+from memviz.frameworks.torch.kernel_probe import KernelCall
 from memviz.frameworks.torch.operators import OperatorCall
 from memviz.frameworks.torch.probes import Watch
 from memviz.frameworks.torch.scratch import scratch_of
 from memviz.frameworks.torch.step import ModuleStep
 from memviz.frameworks.torch.storages import address_of
-from memviz.support.units import ITEM_BYTES, PRECISIONS
+from memviz.support.units import ITEM_BYTES
 
 
 class Operands(NamedTuple):
@@ -37,6 +38,8 @@ class Ledger:
         """By the autograd node that is running. It has them from its first operator to its last."""
         self._announced = 0
         """How many of those an operator has held already."""
+        self._kernel_calls: dict[int, KernelCall] = {}
+        """By position, those on the card whose scratch is still to be found."""
 
     @property
     def in_forward(self) -> bool:
@@ -77,6 +80,7 @@ class Ledger:
         name = f"{self._operators[owner].name} backward"
         holds, self._announced = tuple(self._unpacked[self._announced :]), len(self._unpacked)
         operator = Operator(name, call.traits.kind, (), (), gradient_of=owner, holds=holds)
+        operator = replace(operator, unpacks=holds) if len(set(holds)) > 1 else operator
         return self._append(operator, call, Role.GRADIENT, operands)
 
     def end_forward(self) -> None:
@@ -129,9 +133,7 @@ class Ledger:
         if device.type == self._step.device and length:
             last, name = self._operators[-1], str(dtype).removeprefix("torch.")
             shown = f"{last.name}: copy of {what}"
-            copy = self._add(
-                Value(shown, Role.WORKSPACE, (), name, self._precision(name), (length,))
-            )
+            copy = self._add(Value(shown, Role.WORKSPACE, (), name, "fixed", (length,)))
             self._operators[-1] = replace(last, copies=(*last.copies, copy))
 
     def rename(self, value: int, name: str) -> None:
@@ -142,6 +144,7 @@ class Ledger:
 
     def sketch(self, **parts: Any) -> Sketch:
         """`parts` are the fields that the ledger does not know."""
+        self._add_scratch_on_the_card()
         # Holding what it also reads would look like a second reader, and forbid overwriting it.
         operators = [
             replace(each, holds=tuple(dict.fromkeys(t for t in each.holds if t not in each.inputs)))
@@ -177,11 +180,25 @@ class Ledger:
         return outputs
 
     def _scratch(self, name: str, call: OperatorCall) -> tuple[int, ...]:
-        if not (phases := scratch_of(call)):
-            return ()
+        if not self.is_on_cpu and may_need_scratch(call):
+            self._kernel_calls[len(self)] = KernelCall.of(call.operator, call.args, call.kwargs)
+        elif phases := scratch_of(call):
+            return self._new_scratch(name, tuple(n // ITEM_BYTES[self._step.dtype] for n in phases))
+        return ()
+
+    def _add_scratch_on_the_card(self) -> None:
+        sketched = [
+            Sketched(operator := self._operators[at], self._values[operator.outputs[0]].shape, call)
+            for at, call in self._kernel_calls.items()
+        ]
+        found = self._step.scratch.phases(sketched, self._step.dtype) if sketched else []
+        for at, lengths in zip(self._kernel_calls, found, strict=True):
+            scratch = self._new_scratch((operator := self._operators[at]).name, lengths)
+            self._operators[at] = replace(operator, scratch=scratch)
+
+    def _new_scratch(self, name: str, lengths: tuple[int, ...]) -> tuple[int, ...]:
         dtype = self._step.dtype
-        lengths = tuple(nbytes // ITEM_BYTES[dtype] for nbytes in phases)
-        value = Value(f"{name} scratch", Role.WORKSPACE, (), dtype, self._precision(dtype), lengths)
+        value = Value(f"{name} scratch", Role.WORKSPACE, (), dtype, "fixed", lengths)
         return (self._add(value),)
 
     def _add(self, value: Value) -> int:
@@ -195,11 +212,4 @@ class Ledger:
             shape = ()  # it takes none of this device's memory
         elif length != tensor.numel():
             shape = (length,)
-        return Value(name, role, shape, dtype, self._precision(dtype))
-
-    def _precision(self, dtype: str) -> Precision:
-        if dtype not in PRECISIONS or self._step.workload.autocast:
-            return "fixed"
-        if dtype == self._step.dtype:
-            return "model"
-        return "at least float32" if dtype == "float32" else "fixed"
+        return Value(name, role, shape, dtype, "fixed")

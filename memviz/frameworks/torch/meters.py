@@ -9,7 +9,7 @@ import torch
 from torch._C._profiler import _EventType
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from memviz.core.timeline import BACKWARD, FORWARD, OPTIMIZER, Timeline
+from memviz.core.timeline import BACKWARD, FORWARD, OPTIMIZER, Timeline, Use
 from memviz.frameworks.recording import Recording, Site
 from memviz.frameworks.snapshot import timeline_of
 from memviz.frameworks.torch.scope import following_calls
@@ -17,6 +17,7 @@ from memviz.frameworks.torch.scope import following_calls
 Work = Callable[[], object]
 
 _MODULE = "module "
+_WORKSPACE = Site("a library's workspace", role=Use.WORKSPACE)
 _PHASES = {"autograd::engine::evaluate_function: ": BACKWARD, "Optimizer.step#": OPTIMIZER}
 """By how the name of an outermost event begins."""
 
@@ -38,11 +39,14 @@ def recorded(
 ) -> Timeline:
     """`resident` has the bytes and the meaning of what is there already, by address."""
     if device.type == "cuda":
+        blocks = (each for segment in torch.cuda.memory_snapshot() for each in segment["blocks"])
+        known = {each["address"]: _WORKSPACE for each in blocks}
+        known |= {address: site for address, (_, site) in resident.items()}
         torch.cuda.memory._record_memory_history(context="alloc", stacks="python")
         work()
         snapshot = torch.cuda.memory._snapshot()
         torch.cuda.memory._record_memory_history(None)
-        return timeline_of(snapshot, name, device.index, {a: s for a, (_, s) in resident.items()})
+        return timeline_of(snapshot, name, device.index, known)
     recording = Recording()
     for address, (nbytes, site) in resident.items():
         recording.allocate(site, address, nbytes, recording.take_block(nbytes))

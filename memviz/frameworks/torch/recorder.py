@@ -148,7 +148,7 @@ class Recorder(QuickMode):
 
     def begin_node(self, number: int) -> None:
         self._node = number
-        self._release_from(number + 1)
+        self._release_from(number + 1, if_unpacked=True)
         if number <= self._last_forward_node:  # a later one belongs to a checkpoint's second run
             self._owner = min(bisect_left(self._node_numbers, number), len(self._node_numbers) - 1)
 
@@ -328,11 +328,14 @@ class Recorder(QuickMode):
         self._ledger.unpack(ticket.cell.value)
         return tensor
 
-    def _release_from(self, number: int) -> None:
-        """Nodes run in falling order of their numbers, and free what they saved."""
+    def _release_from(self, number: int, *, if_unpacked: bool = False) -> None:
+        """Nodes run in falling order of their numbers, and free what they saved.
+
+        The copy that an in-place operator saves of its input is numbered after that operator.
+        """
         while self._saved:
             if (ticket := self._saved[-1]()) is not None and ticket.cell is not None:
-                if ticket.freed_by < number:
+                if ticket.freed_by < number or (if_unpacked and not ticket.is_unpacked):
                     return
                 self._ledger.hold(ticket.cell.value)
             self._saved.pop()

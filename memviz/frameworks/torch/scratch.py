@@ -1,8 +1,7 @@
 """The memory that a kernel takes and gives back while it runs, which fake tensors do not show.
 
-Each rule gives the bytes beyond the kernel's results, for each phase of its work. The CPU's rules
-were read off real runs, and CUDA's off the source, but for cuDNN's, which are assumed.
-`benchmarks.torch_accuracy` checks their sum.
+Each rule gives the bytes beyond a CPU kernel's results, for each phase of its work. They were read
+off real runs, and `benchmarks.torch_accuracy` checks their sum. `card_scratch.py` has CUDA's.
 """
 
 import math
@@ -13,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 
 from memviz.core.growth import tile_columns, tile_rows
-from memviz.frameworks.torch import attention
 from memviz.frameworks.torch.composites import composite_scratch, is_composite
 from memviz.frameworks.torch.fakes import is_padded, lstm_gate_bytes
 from memviz.frameworks.torch.operators import OperatorCall, tensors_in
@@ -24,12 +22,12 @@ _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _CHANNEL_BLOCK = 16 if _HAS_AVX512 else 8
 _WIDEST_DIRECT = 14
 """oneDNN unfolds the input for the gradient of a wider kernel, such as a ViT's patches."""
-_GATES = (1, 1, 4, 3)
-"""By cuDNN's mode."""
 _PARTIAL_SUMS = _CHANNEL_BLOCK**2 - 1
 """Copies of a wide depthwise kernel that oneDNN sums its gradient in, with channels last."""
 _WANT_CONTIGUOUS = re.compile("layer_norm(_backward)?|(log_)?softmax(_backward_data)?")
 _UNKNOWN = re.compile("linalg|fft|sort|[cp]dist|topk|unique|grouped_mm|trilinear|^rnn(_backward)?$")
+_UNREHEARSED = re.compile("linalg_(?!vector_norm)|fft|^rnn(_backward)?$")
+"""On CUDA these ask a library for its workspace."""
 
 
 def scratch_of(call: OperatorCall) -> Phases:
@@ -37,7 +35,9 @@ def scratch_of(call: OperatorCall) -> Phases:
         return ()
     if is_composite(call):
         return composite_scratch(call)
-    if rule := (_CUDA_RULES if first.is_cuda else _CPU_RULES).get(call.traits.kind):
+    if first.is_cuda:
+        return ()
+    if rule := _CPU_RULES.get(call.traits.kind):
         return rule(call)
     return _strided_inputs(call) if _WANT_CONTIGUOUS.fullmatch(call.traits.kind) else ()
 
@@ -45,7 +45,8 @@ def scratch_of(call: OperatorCall) -> Phases:
 def is_unknown(call: OperatorCall) -> bool:
     """Whether the kernel may take much scratch, for which there is only a guess or no rule."""
     is_foreign = call.operator.namespace not in ("aten", "prims") and not is_composite(call)
-    return is_foreign or bool(_UNKNOWN.search(call.traits.kind))
+    is_on_a_card = any(each.is_cuda for each in tensors_in(call.args))
+    return is_foreign or bool((_UNREHEARSED if is_on_a_card else _UNKNOWN).search(call.traits.kind))
 
 
 class _Convolution(NamedTuple):
@@ -206,28 +207,6 @@ def _cpu_gelu_backward(call: OperatorCall) -> Phases:
     return _strided_inputs(call) if call.kwargs.get("approximate", "none") == "none" else ()
 
 
-def _cuda_convolution(call: OperatorCall) -> Phases:
-    """cuDNN's tensor-core kernels work with channels last, and convert what is not."""
-    conv = _Convolution.of(call)
-    converts = conv.layout == torch.contiguous_format and not conv.is_depthwise
-    return (conv.copies + sum(map(_size, conv[:3])) * converts,)
-
-
-def _cuda_softmax_backward(call: OperatorCall) -> Phases:
-    """It begins with `grad * output`."""
-    return (_size(call.args[0]) + _copies(call.args[1]),)
-
-
-def _cuda_rnn(call: OperatorCall) -> Phases:
-    """cuDNN wants contiguous sequences, time first. Its workspace is taken as one layer's gates."""
-    is_backward = call.traits.kind == "rnn_backward"
-    source, output = call.args[0], call.args[7] if is_backward else call.results[0]
-    mode, batch_first = (call.args[10], call.args[14]) if is_backward else call.args[6:11:4]
-    sequences = [each for each in (source, output)[: 1 + is_backward] if each is not None]
-    copies = _copies(*(each.transpose(0, 1) if batch_first else each for each in sequences))
-    return (copies + _GATES[mode] * _size(call.args[6] if is_backward else output),)
-
-
 def _ctc_backward(call: OperatorCall) -> Phases:
     """It fills a second table like the forward pass's."""
     return (_size(call.args[6]),)
@@ -286,17 +265,6 @@ _CPU_RULES: dict[str, Callable[[OperatorCall], Phases]] = {
     "mm": _cpu_product,
     "rnn_layer": _cpu_lstm,
     "rnn_layer_backward": _cpu_lstm,
-    "roll": _roll,
-    "safe_softmax": _mask,
-}
-_CUDA_RULES: dict[str, Callable[[OperatorCall], Phases]] = {
-    "attention_backward": attention.backward_scratch,
-    "ctc_loss_backward": _ctc_backward,
-    "rnn": _cuda_rnn,
-    "rnn_backward": _cuda_rnn,
-    "softmax_backward_data": _cuda_softmax_backward,
-    "convolution": _cuda_convolution,
-    "convolution_backward": _cuda_convolution,
     "roll": _roll,
     "safe_softmax": _mask,
 }

@@ -1,5 +1,6 @@
 """What a PyTorch workload comes to: its module, inputs, frozen weights, dtype and device."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -7,8 +8,12 @@ import torch
 from memviz.core.sharding import FSDP, parse_mixed_precision
 from memviz.core.workload import Workload
 from memviz.frameworks.torch import fsdp
+from memviz.frameworks.torch.absent_card import card_for
+from memviz.frameworks.torch.card_kernels import kernels_of
+from memviz.frameworks.torch.card_scratch import CardScratch
 from memviz.frameworks.torch.inputs import ExampleInputs
 from memviz.frameworks.torch.planned import module_and_method, unwrapped
+from memviz.support.cards import Card
 from memviz.support.errors import ModelError, ShapeError, UsageError
 from memviz.support.patterns import select
 from memviz.support.units import device_kind
@@ -53,6 +58,15 @@ class ModuleStep:
         )
         if workload.gpu and self.device == "cpu":
             raise UsageError(f"gpu={workload.gpu!r} means device='cuda'. Leave one of them out.")
+
+    @cached_property
+    def card(self) -> Card:
+        """Of a step on CUDA."""
+        return card_for(self.workload.gpu)
+
+    @cached_property
+    def scratch(self) -> CardScratch:
+        return CardScratch(kernels_of(self.card))
 
     def entry(self, module: Any) -> Any:
         """What the step calls on the module, or on a planned form of it."""

@@ -21,11 +21,12 @@ from memviz.core.optimizers import Updates
 from memviz.core.repeats import repeats
 from memviz.core.sharding import FSDP, Policy
 from memviz.core.topology import Role
+from memviz.core.versions import CHECKED, release_of, unchecked
 from memviz.core.workload import Workload
 from memviz.frameworks.sketch import Sketch
 from memviz.frameworks.torch import fakes, fsdp, updates
-from memviz.frameworks.torch.absent_card import capability_of
 from memviz.frameworks.torch.backward import Backward, noting_wishes
+from memviz.frameworks.torch.card_kernels import kernels_of
 from memviz.frameworks.torch.constants import NEEDS_VALUES, FakeStep
 from memviz.frameworks.torch.departures import PassRecord
 from memviz.frameworks.torch.doubts import Doubts, fixed_by_its_loss
@@ -41,7 +42,7 @@ from memviz.frameworks.torch.sizes import Sizing
 from memviz.frameworks.torch.stand_ins import StandIns, real_on
 from memviz.frameworks.torch.step import ModuleStep
 from memviz.frameworks.torch.thinning import Twins, pass_over
-from memviz.support.errors import DeviceError, MemvizError, ModelError
+from memviz.support.errors import DeviceError, MemvizError, MismatchWarning, ModelError, warn
 
 _NEEDS_A_REAL_RUN = (*NEEDS_VALUES, fake_tensor.UnsupportedOperatorException)
 _SIGNS_OF_VALUES = re.compile(
@@ -57,6 +58,10 @@ def trace(workload: Workload) -> Graph:
     watchers: list[Doubts] = []
     if (is_cuda := step.device == "cuda") and torch.cuda.is_available():
         torch.cuda.init()  # or it starts during the first sketch, and the others take another path
+    if is_cuda:
+        kernels_of(step.card).wake()
+        if release_of(torch.__version__) not in CHECKED:
+            warn(unchecked(torch.__version__), MismatchWarning)
     fixed = "it was traced from a real run" * workload.real
 
     def whole(toss: bool | None, size: Point = step.size) -> Sketch:
@@ -79,9 +84,12 @@ def trace(workload: Workload) -> Graph:
         device=step.device,
         gpu=workload.gpu or "",
         positions=most_positions(step.module),
-        capability=capability_of(workload.gpu) if is_cuda else None,
+        capability=step.card.capability if is_cuda else None,
+        version=str(torch.__version__),
     ).graph(step.module)
-    graph = replace(graph, doubts=(*seen.refusals(graph), *route.doubts, *seen.notes(graph)))
+    graph = step.scratch.settled(graph) if is_cuda else graph
+    doubts = *seen.refusals(graph), *route.doubts, *seen.notes(graph), *graph.doubts
+    graph = replace(graph, doubts=doubts)
     graph = _with_sharding(step, fixed_by_its_loss(graph, partial(whole, route.toss)))
     if callable(workload.optimizer) and graph.training:
         name, traced = _updates(step, graph, workload.optimizer)
@@ -110,6 +118,8 @@ def _standing_in(step: ModuleStep, size: Point) -> Iterator[tuple[StandIns, Fake
         stack.enter_context(randomness_restored(step.device))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(autocast(step.device, None))
+        # A card's own thread would number the nodes of a gradient within the step anew.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         if step.workload.real:
             yield StandIns(step, size, real_on(step.device)), None
@@ -149,7 +159,7 @@ def _updates(step: ModuleStep, graph: Graph, make: Callable[[Any], Any]) -> tupl
         names = {graph.tensors[at].name for at in graph.topology.trained}
         with stand_ins.in_place(), fake.running(with_scalars=True) if fake else nullcontext():
             trained = [weight for name, weight in weights.items() if name in names]
-            return updates.traced(make, weights, trained, step.device)
+            return updates.traced(make, weights, trained, step)
 
 
 def _record(

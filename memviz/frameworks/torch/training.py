@@ -14,7 +14,7 @@ from memviz.core.topology import Role
 from memviz.core.workload import Workload
 from memviz.frameworks.messages import as_clause
 from memviz.frameworks.recording import Site
-from memviz.frameworks.torch import planned
+from memviz.frameworks.torch import planned, rehearsal
 from memviz.frameworks.torch.losses import checked_loss
 from memviz.frameworks.torch.meters import peak_bytes, recorded
 from memviz.frameworks.torch.operators import tensors_in, tensors_within
@@ -42,7 +42,8 @@ _PARTS = {
 
 class ModuleTrainer(Trainer):
     def __init__(self, workload: Workload, trial: Trial) -> None:
-        super().__init__(trial, {}, _error_text)
+        absent = trial.device.absent
+        super().__init__(trial, rehearsal.environment(absent) if absent else {}, _error_text)
         if ModuleStep(workload).sharded:
             raise UsageError("`measure` trains on one device. Give the model before `fully_shard`.")
         self._workload, self._losses = workload, list[Any]()
@@ -51,6 +52,7 @@ class ModuleTrainer(Trainer):
 
     def prepare(self) -> None:
         self._device, self._step = _chosen(self.trial.device), ModuleStep(self._workload)
+        self._values = rehearsal.begin()
         torch.set_num_threads(self._threads)
         for seed in (torch.manual_seed, random.seed, np.random.seed):
             seed(self.trial.seed)
@@ -108,7 +110,9 @@ class ModuleTrainer(Trainer):
         if reserved is not None:
             allocated[WORKSPACE] = workspace
             reserved = max(reserved, torch.cuda.max_memory_reserved())
-        return Observation(allocated, {"torch": str(torch.__version__)}, reserved, timeline)
+        versions = {"torch": str(torch.__version__)}
+        reads = tuple(self._values.unknown_reads) if self._values else ()
+        return Observation(allocated, versions, reserved, timeline, unknown_reads=reads)
 
     def compared(self) -> Mapping[str, Iterable[tuple[str, Any]]]:
         weights = [(n, each) for n, each in self.model.named_parameters() if each.requires_grad]
@@ -175,7 +179,8 @@ def _chosen(device: Device) -> Any:
     if not device.is_cuda:
         return torch.device("cpu")
     for index in range(torch.cuda.device_count()):
-        if device.is_slice or str(torch.cuda.get_device_properties(index).uuid) in device.uuid:
+        is_alone = device.is_slice or device.is_stand_in
+        if is_alone or str(torch.cuda.get_device_properties(index).uuid) in device.uuid:
             torch.cuda.set_device(index)
             return torch.device("cuda", index)
     raise DeviceError(f"PyTorch does not see {device.label} ({device.name}).")
@@ -184,7 +189,8 @@ def _chosen(device: Device) -> Any:
 def _clear_the_card(originals: Iterable[Any]) -> None:
     """Tensors that came on the card with the workload are no part of the run."""
     for original in tensors_in(list(originals)):
-        original.data, original.grad = original.data.cpu(), None
+        if original.is_cuda:
+            original.data, original.grad = original.data.cpu(), None
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
 

@@ -11,7 +11,10 @@ from torch.optim import optimizer as optimizers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memviz.core.optimizers import Allocation, Updates
-from memviz.frameworks.torch.operators import tensors_in, traits_of
+from memviz.frameworks.torch.card_scratch import may_need_scratch
+from memviz.frameworks.torch.kernel_probe import KernelCall
+from memviz.frameworks.torch.operators import OperatorCall, tensors_in, traits_of
+from memviz.frameworks.torch.step import ModuleStep
 from memviz.frameworks.torch.storages import address_of
 from memviz.support.errors import ModelError
 
@@ -26,6 +29,8 @@ class _Log(TorchDispatchMode):  # type: ignore[misc]
         self.steps: list[str] = []
         self.made: list[tuple[str, int, int]] = []
         self.ends: dict[int, int] = {}
+        self.kernel_calls: dict[int, KernelCall] = {}
+        """By step, those on the card that may need scratch."""
         self._watches: dict[int, Any] = {}
 
     def __torch_dispatch__(
@@ -45,7 +50,10 @@ class _Log(TorchDispatchMode):  # type: ignore[misc]
             if address_of(e) not in known and e.device.type == self._device
         ]
         if fresh:
-            self.steps.append(kind := traits_of(operator).kind)
+            call = OperatorCall(operator, traits_of(operator), args, kwargs or {}, results)
+            if may_need_scratch(call):
+                self.kernel_calls[len(self.steps)] = KernelCall.of(operator, args, call.kwargs)
+            self.steps.append(kind := call.traits.kind)
             for at, tensor in enumerate(fresh):  # the results of a foreach operator go by position
                 weight = self._names.get(given[at % len(given)], "") if given else ""
                 self._follow(tensor, weight, kind)
@@ -79,7 +87,7 @@ def made_by(make: Callable[[Any], Any], parameters: list[Any]) -> Any:
 
 
 def traced(
-    make: Callable[[Any], Any], weights: dict[str, Any], trained: list[Any], device: str
+    make: Callable[[Any], Any], weights: dict[str, Any], trained: list[Any], step: ModuleStep
 ) -> tuple[str, Updates]:
     """The optimizer's name and its first two updates, on the stand-ins of a step."""
     names = {address_of(weight): name for name, weight in weights.items()}
@@ -90,14 +98,20 @@ def traced(
         names[address_of(weight.grad)] = names.get(address_of(weight), "")
     # Or a stand-in would not get the foreach kernels that a weight gets.
     kinds = [*optimizers._foreach_supported_types, FakeTensor]
-    with patch.object(optimizers, "_foreach_supported_types", kinds), _Log(device, names) as log:
+    log = _Log(step.device, names)
+    with patch.object(optimizers, "_foreach_supported_types", kinds), log:
         optimizer, counts = made_by(make, list(weights.values())), []
         for _ in range(2):
             optimizer.step()
             log.steps.append("end of the update")
             counts.append(len(log.steps))
-    allocations = (
+    allocations = [
         Allocation(name, nbytes, start, log.ends.get(row, counts[1] + 1))
         for row, (name, nbytes, start) in enumerate(log.made)
-    )
+    ]
+    if calls := [(log.steps[at], call) for at, call in log.kernel_calls.items()]:
+        found = zip(log.kernel_calls, step.scratch.nbytes(calls), strict=True)
+        allocations += [
+            Allocation(f"{log.steps[at]} scratch", n, at, at + 1) for at, n in found if n
+        ]
     return type(optimizer).__name__, Updates(tuple(log.steps), counts[0], tuple(allocations))

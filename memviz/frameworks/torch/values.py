@@ -111,10 +111,9 @@ class Content:
         """Replay what is missing, depth first. A chain can be deeper than Python's stack."""
         pending, settings = [self.recipe] if self.recipe else [], _settings()
         while pending:
-            for source in pending[-1].sources:
-                if source.recipe:
-                    pending.append(source.recipe)
-                    break
+            # No variable may hold a source, or one that is overwritten would have to be copied.
+            if missing := next((each.recipe for each in pending[-1].sources if each.recipe), None):
+                pending.append(missing)
             else:
                 pending.pop().run(settings)
         return self.storage

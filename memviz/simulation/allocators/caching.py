@@ -40,6 +40,7 @@ class _Heap(NamedTuple):
     totals: Any
     room: int
     is_expandable: bool
+    prefers_old: bool
 
 
 class Placement(NamedTuple):
@@ -62,8 +63,14 @@ class Requests(NamedTuple):
     streams: Integers
 
 
-def place(requests: Requests, room: int | None, *, is_expandable: bool) -> Placement | None:
-    """None if a request fails, though the cache has been released."""
+def place(
+    requests: Requests, room: int | None, *, is_expandable: bool, prefers_old: bool = False
+) -> Placement | None:
+    """None if a request fails, though the cache has been released.
+
+    Of free pieces of one size, the allocator takes the lowest, and `cudaMalloc` tends to give each
+    segment below the last. One that `prefers_old` takes that of the oldest segment instead.
+    """
     count, last = len(requests.nbytes), int(requests.ends.max())
     is_freed = ~np.isin(np.arange(count), requests.overwritten) & (requests.ends < last)
     events = np.append(np.flatnonzero(is_freed), np.arange(count, 2 * count))
@@ -75,6 +82,7 @@ def place(requests: Requests, room: int | None, *, is_expandable: bool) -> Place
         totals=np.zeros(1, _TOTALS),
         room=UNLIMITED if room is None else min(room, UNLIMITED),
         is_expandable=is_expandable,
+        prefers_old=prefers_old,
     )
     given: Any = np.empty(count, _PIECE)
     if not _serve(heap, requests, events, given):
@@ -153,14 +161,14 @@ def _allocate(heap: _Heap, requested: int, stream: int, step: int) -> int:
 
 @inlined
 def _best_fit(heap: _Heap, pool: int, nbytes: int) -> int:
-    """The smallest, then the lowest. Each segment lies below the last, as `cudaMalloc` tends to
-    give them. The piece at an expandable segment's end counts as large as it could grow."""
+    """The smallest. The piece at an expandable segment's end counts as large as it could grow."""
     best, least = NOBODY, (UNLIMITED + 1, 0, 0)
     for place in range(heap.totals[0].free):
         piece = heap.pieces[heap.free[place]]
         if piece.nbytes >= nbytes and heap.segments[piece.segment].pool == pool:
             is_open = heap.is_expandable and piece.after == NOBODY
-            rank = (UNLIMITED if is_open else piece.nbytes, -piece.segment, piece.offset)
+            turn = piece.segment if heap.prefers_old else -piece.segment
+            rank = (UNLIMITED if is_open else piece.nbytes, turn, piece.offset)
             if rank < least:
                 best, least = heap.free[place], rank
     return best

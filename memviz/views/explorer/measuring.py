@@ -1,4 +1,4 @@
-"""The Measure button: a real run in the background, and its result beside the plan shown."""
+"""The Measure button: a run or a rehearsal in the background, and its result beside the plan."""
 
 import threading
 
@@ -9,6 +9,7 @@ from memviz.core.workload import Workload
 from memviz.frameworks.worker import Cancellable
 from memviz.measuring.harness import measure
 from memviz.measuring.measurement import Measurement
+from memviz.support.cards import USUAL_CARD, cards_named
 from memviz.views.explorer import panels
 from memviz.views.explorer.exploration import Exploration
 
@@ -27,8 +28,9 @@ class Measuring:
             description="Measure", tooltip="Train with and without this plan"
         )
         self.button.on_click(lambda _: self.cancel() if self._running else self.start())
+        is_quick = graph.device == "cuda"  # on a card, or rehearsed
         self.batch = widgets.BoundedIntText(
-            graph.batch if graph.fixed_batch else min(graph.batch, _QUICK_BATCH),
+            graph.batch if graph.fixed_batch or is_quick else min(graph.batch, _QUICK_BATCH),
             min=1,
             max=1 << 30,
             description="at batch",
@@ -54,12 +56,13 @@ class Measuring:
             sharding=state.sizes.sharding if graph.is_eager else None,
             cards=None,
             dtype=dtype,
-            device=graph.device or workload.device,
+            keep_output=self._exploration.profile.graph.keep_output,
+            **self._place(),
         )
         self._running, self._subject = Cancellable(), self._shown()
-        self.result.value = panels.text(f"Training at batch {self.batch.value}…", "memviz-hint")
+        self.result.value = panels.text(f"Running at batch {self.batch.value}…", "memviz-hint")
         self.show()
-        arguments = (self._running, workload, state.plan)
+        arguments = (self._running, workload, self._exploration.plan())
         threading.Thread(target=self._run, args=arguments, daemon=True).start()
 
     def cancel(self) -> None:
@@ -69,9 +72,20 @@ class Measuring:
             self.result.value = panels.text("Cancelled.", "memviz-hint")
             self.show()
 
+    def _place(self) -> dict[str, str | None]:
+        """A PyTorch step runs on the card that is shown, and is rehearsed if that is not here."""
+        graph, capacity = self._exploration.graph, self._exploration.state.capacity
+        gpu = next((each.name for each in cards_named(str(capacity))), graph.gpu)
+        if graph.is_eager and gpu:
+            return {"device": "auto", "gpu": gpu}
+        if graph.device == "cuda":
+            return {"device": "cuda", "gpu": USUAL_CARD}
+        return {"device": graph.device or self._workload.device}
+
     def _shown(self) -> object:
+        """A run has a batch of its own."""
         state = self._exploration.state
-        return state.plan, state.sizes._replace(batch=0)  # a run has a batch of its own
+        return state.plan, state.sizes._replace(batch=0), self._place()
 
     def _run(self, own: Cancellable, workload: Workload, plan: Plan) -> None:
         def say(html: str) -> None:

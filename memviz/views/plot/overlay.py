@@ -36,7 +36,8 @@ def overlay(
     iterations, the one with the peak is drawn.
     """
     real, expected = _pair(measured, predicted)
-    curves = {"predicted": _by_phase(expected), "measured": _by_phase(real)}
+    seen = "rehearsed" if real.origin.rehearsed else "measured"
+    curves = {"predicted": _by_phase(expected), seen: _by_phase(real)}
     rows = [
         pd.DataFrame({"source": name, "position": along, "allocated_bytes": heights})
         for name, (along, heights) in curves.items()
@@ -52,9 +53,9 @@ def overlay(
     (along, heights), colour = curves["predicted"], STRATEGY_LOOKS["sharing"].colour
     style: dict[str, Any] = {"color": colour, "alpha": 0.6, "lw": 0, "step": "pre"}
     ax.fill_between(along, heights / scale, label=label("predicted", expected), **style)
-    along, heights = curves["measured"]
-    ax.step(along, heights / scale, where="pre", color=INK, lw=0.6, label=label("measured", real))
-    for name, timeline, ink in (("predicted", expected, colour), ("measured", real, MUTED)):
+    along, heights = curves[seen]
+    ax.step(along, heights / scale, where="pre", color=INK, lw=0.6, label=label(seen, real))
+    for name, timeline, ink in (("predicted", expected, colour), (seen, real, MUTED)):
         if (reserved := timeline.reserved_bytes) > timeline.allocated_bytes:
             words = f"reserved, {name}: {format_size(reserved)}"
             ax.axhline(reserved / scale, color=ink, ls="--", lw=0.7, label=words)

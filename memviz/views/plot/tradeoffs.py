@@ -106,28 +106,27 @@ def measurement(result: Measurement, *, ax: Axes | None = None) -> Axes:
     runs = {name: run for name, run in result.runs.items() if run.status == "ok"}
     if not runs:
         raise UsageError(f"No run finished, so there is nothing to draw. {result.planned.problem}")
-    table = result.table().loc[list(runs)].astype(float)
+    table, seen = result.table().loc[list(runs)].astype(float), result.origin
     ax = axes_for(ax, table.assign(device=result.device).reset_index(names="run"), (6.9, 2.0))
     if not (apart := "workspace_bytes" in table):
         table["workspace_bytes"] = 0.0
-    highest = np.maximum(
-        table["predicted_bytes"], table["measured_bytes"] + table["workspace_bytes"]
-    )
+    highest = np.fmax(table["predicted_bytes"], table[f"{seen}_bytes"] + table["workspace_bytes"])
     scale = bytes_axis(ax.xaxis, f"Peak at batch {result.batch}", highest.max())
     rows, where = np.arange(len(table)), "CPU" if result.device == "cpu" else result.device_name
     predicted, measured, workspace = (
-        table[f"{column}_bytes"] / scale for column in ("predicted", "measured", "workspace")
+        table[f"{column}_bytes"] / scale for column in ("predicted", seen, "workspace")
     )
     bars = ax.barh(
         rows - 0.19, predicted, 0.36, color=STRATEGY_LOOKS["sharing"].colour, label="predicted"
     )
-    ax.bar_label(bars, [format_size(n) for n in table["predicted_bytes"]], padding=3, size=7)
-    bars = ax.barh(rows + 0.19, measured, 0.36, color=OURS.colour, label=f"measured ({where})")
+    sizes = ["" if np.isnan(n) else format_size(n) for n in table["predicted_bytes"]]
+    ax.bar_label(bars, sizes, padding=3, size=7)
+    bars = ax.barh(rows + 0.19, measured, 0.36, color=OURS.colour, label=f"{seen}: {where}")
     if apart:
         bars = ax.barh(
             rows + 0.19, workspace, 0.36, measured, color=FAINT, label="kernels' workspace"
         )
-    parts = table[["measured_bytes", "workspace_bytes"]].to_numpy()
+    parts = table[[f"{seen}_bytes", "workspace_bytes"]].to_numpy()
     labels = [format_size(peak) + f"\n+ {format_size(rest)}" * apart for peak, rest in parts]
     ax.bar_label(bars, labels, padding=3, size=7)
     ax.set_yticks(rows, table.index)

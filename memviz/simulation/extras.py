@@ -1,0 +1,135 @@
+"""What an iteration holds beside its step: the model, libraries' workspaces, the optimizer's."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from memviz.core.graph import Graph
+from memviz.core.timeline import Timeline, Use
+from memviz.core.topology import NOBODY, Role
+from memviz.core.versions import ONE_CUBLAS_WORKSPACE, release_of
+from memviz.support.units import MIB
+
+_RESIDENT = {
+    Role.PARAMETER: Use.WEIGHT,
+    Role.STATISTIC: Use.WEIGHT,
+    Role.PARAMETER_GRADIENT: Use.WEIGHT_GRADIENT,
+    Role.INPUT: Use.INPUT,
+}
+_STAYS, HELD, _UPDATE = REASONS = (
+    "stays between iterations",
+    "the loop holds it until its step ends",
+    "needed for the update",
+)
+_OF_AN_RNN = re.compile(r"(.*?)(weight|bias)_[ih][hr]_l\d+(_reverse)?")
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "grouped_mm"}
+_CUBLAS_BYTES, _LARGE_CUBLAS_BYTES, _CUBLAS_LT_BYTES = 8_519_680, 32 * MIB, MIB
+_WITH_LARGE_CUBLAS = (9, 10, 12)
+"""Major compute capabilities: Hopper and Blackwell."""
+
+
+class Extra(NamedTuple):
+    """A buffer that is no part of the step. Steps count from the start of loading."""
+
+    name: str
+    nbytes: int
+    start: int
+    end: int
+    role: Use
+    reason: str = _STAYS
+    type: int = NOBODY
+
+
+class Clock(NamedTuple):
+    """The steps at which each run and each update begins."""
+
+    first: int
+    first_update: int
+    second: int
+    second_update: int
+    end: int
+
+
+def loading(graph: Graph, *, flattens_rnns: bool) -> list[Extra]:
+    """What stays has no end yet. On a card an RNN moves its weights into one buffer, for cuDNN."""
+    tensors = [
+        Extra(
+            tensor.name,
+            nbytes,
+            0,
+            0,
+            role,
+            type=tensor.type if nbytes == graph.types[tensor.type].nbytes else NOBODY,
+        )
+        for tensor, nbytes in zip(graph.tensors, graph.stored_bytes.tolist(), strict=True)
+        if (role := _RESIDENT.get(tensor.role))
+    ]
+    if graph.bucket_bytes:
+        tensors.append(Extra("DDP's buckets", graph.bucket_bytes, 0, 0, Use.WEIGHT_GRADIENT))
+
+    def rnn_of(each: Extra) -> str | None:
+        return match[1] if flattens_rnns and (match := _OF_AN_RNN.fullmatch(each.name)) else None
+
+    loaded, step = list[Extra](), 0
+    for rnn, run in groupby(tensors, rnn_of):
+        group = [each._replace(start=step, end=0 if rnn is None else step + 1) for each in run]
+        loaded += group
+        if rnn is not None:
+            nbytes = sum(each.nbytes for each in group)
+            loaded.append(Extra(f"{rnn}flat weights", nbytes, step, 0, Use.WEIGHT))
+            step += 1
+    return loaded
+
+
+def workspaces(graph: Graph, step: Timeline, clock: Clock) -> Iterator[Extra]:
+    """cuBLAS takes one for each thread at its first product. Backward has a thread of its own."""
+    if not (graph.is_eager and graph.device == "cuda"):
+        return
+    is_large = graph.capability is not None and graph.capability[0] in _WITH_LARGE_CUBLAS
+    libraries = [("cuBLAS", _PRODUCTS, _LARGE_CUBLAS_BYTES if is_large else _CUBLAS_BYTES)]
+    if release_of(graph.version) < ONE_CUBLAS_WORKSPACE:
+        libraries.append(("cuBLASLt", {"addmm"}, _CUBLAS_LT_BYTES))
+    by_code = dict(enumerate(operator.kind for operator in graph.operators))
+    kinds = [by_code.get(code) for code in step.steps.names.codes.tolist()]
+    for code, phase in enumerate(step.steps.phases.values):
+        own = np.flatnonzero(step.steps.phases.codes == code).tolist()
+        for library, users, nbytes in libraries:
+            if (at := next((at for at in own if kinds[at] in users), None)) is not None:
+                name = f"{library} workspace of the {phase} thread"
+                yield Extra(name, nbytes, clock.first + at, clock.end, Use.WORKSPACE)
+
+
+def of_a_planned_block(graph: Graph, step: Timeline, clock: Clock) -> Iterator[Extra]:
+    """It hands its inputs to an executor, and that one's results to autograd, in copies."""
+    if not (graph.is_block and step.steps.again.any()):
+        return
+    topology, count = graph.topology, graph.topology.forward_count
+    read = {tensor for operator in topology.forward for tensor in operator.inputs}
+    inputs = [each for each in topology.by_role[Role.INPUT] if each in read]
+    outputs = [each for each in topology.results if topology.producers[each] < count]
+    gradients = topology.by_role[Role.PARAMETER_GRADIENT].tolist()
+    of_convolutions = [each for each in gradients if len(graph.type_of(each).shape) > 2]
+    parts = {  # as MXNet's profiler counts them. MKL-DNN's layout doubles a gradient's
+        "inputs": 2 * int(graph.nbytes[inputs].sum()),
+        "outputs": 5 * int(graph.nbytes[outputs].sum()),  # two are the last loss's
+        "gradients": 2 * int(graph.nbytes[gradients + of_convolutions].sum()),
+    }
+    for part, nbytes in parts.items():
+        yield Extra(f"the planned block's copies of {part}", nbytes, 0, clock.end, Use.WORKSPACE)
+
+
+def of_updates(graph: Graph, clock: Clock) -> Iterator[Extra]:
+    updates = graph.updates
+    later = clock.second_update - updates.first_steps
+    for each in updates.allocations if graph.training else ():
+        start = each.start + (clock.first_update if each.start < updates.first_steps else later)
+        end = min(
+            each.end + (clock.first_update if each.end <= updates.first_steps else later), clock.end
+        )
+        role, reason = (
+            (Use.OPTIMIZER_STATE, _STAYS) if updates.is_state(each) else (Use.WORKSPACE, _UPDATE)
+        )
+        yield Extra(each.name, each.nbytes, start, end, role, reason)
