@@ -252,12 +252,19 @@ mv.explore(model, inputs, mv.module_plan(mv.trace(model, inputs)), batch=256)
 """
 
 
+def test_a_plan_of_modules_is_shown_with_its_checkpoints_copies(lab):
+    page = lab.run(UNSEEN_WRITE.replace("y.register_hook", "# y.register_hook"))
+    explorer = page.locator(".memviz")
+    expect(explorer.locator("canvas[data-peak]")).to_have_count(1)
+    type_in(explorer.get_by_label("Find a layer"), "2: copy of\n")
+    expect(explorer.locator(".memviz-tip")).to_contain_text("2: copy of its state")
+    close(page)
+
+
 def test_a_plan_that_changes_training_is_the_headline_of_its_measurement(lab):
     page = lab.run(UNSEEN_WRITE)
     explorer = page.locator(".memviz")
     expect(explorer.locator("canvas[data-peak]")).to_have_count(1)
-    type_in(explorer.get_by_label("Find a layer"), "2: copy of\n")  # only the checkpoints have it
-    expect(explorer.locator(".memviz-tip")).to_contain_text("2: copy of its state")
     explorer.get_by_role("button", name="Measure").click()
     headline = explorer.locator(".memviz-result p").first
     expect(headline).to_contain_text("The plan changes training", timeout=180_000)
