@@ -109,9 +109,7 @@ class Trainer(ABC):
             self.step()
             times.append(time.perf_counter() - start)
             yield None
-        if trial.device.is_stand_in and (
-            log := standin.log()
-        ):  # it has no clock, and no values to compare
+        if trial.device.is_stand_in and (log := standin.log()):  # no clock, and no values
             log.require_known_calls()
             yield replace(self.observe(), assumed_sizes=log.assumed_sizes())
             return

@@ -174,9 +174,8 @@ def _growing(kind: TensorType, curve: list[tuple[int, int]] | None) -> TensorTyp
         far = last_y + max(last_y - y, 0) * (MOST_BYTES - last_x) // (last_x - x)
         far = min(far, MOST_BYTES)
         steps = tuple((x, y // ITEM_BYTES[kind.dtype]) for x, y in (*curve, (MOST_BYTES, far)))
-        return structs.replace(kind, phases=kind.phases[1:], laws=kind.laws[1:], curve=steps).grown(
-            0
-        )
+        uneven = structs.replace(kind, phases=kind.phases[1:], laws=kind.laws[1:], curve=steps)
+        return uneven.grown(0)
     has_law = any(term.factor for law in kind.laws[:1] for term in law)
     if has_law or any(kind.phases[0]):
         return structs.replace(kind, phases=kind.phases[:1], laws=kind.laws[:1]).grown(0)

@@ -56,9 +56,8 @@ def _onednn_lstm(source: Any, *rest: Any) -> Any:
 
 
 def _cudnn_rnn(*args: Any) -> Any:
-    source, _, _, buffer, _, _, mode, size, _, layers, batch_first, dropout, trains, both = args[
-        :14
-    ]
+    source, _, _, buffer = args[:4]
+    mode, size, _, layers, batch_first, dropout, trains, both = args[6:14]
     output, *results, _, _ = aten._cudnn_rnn(*args)
     states = source.numel() // source.shape[-1] * (1 + both) * size
     length = states * (layers * _CUDNN_RESERVE[mode] + (layers - 1) * (1 + bool(dropout)))

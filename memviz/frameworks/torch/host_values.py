@@ -62,7 +62,7 @@ class HostValues:
         with torch._C.DisableTorchFunction(), self._watching():
             args, reads = _with_numbers_wrapped(operator, args), self._log.reads
             call = OperatorCall(operator, operators.traits_of(operator), args, kwargs, None)
-            targets = _written_by(call)
+            targets = operators.changed_by(call)
             sources, seed = self._sources(call, targets), _seed(call)
             results = kernel.call_boxed(keys, *args, **kwargs)
             written = [each for each in (*targets, *tensors_in(results)) if each.is_cuda]
@@ -183,11 +183,6 @@ def _with_numbers_wrapped(operator: Any, args: Any) -> Any:
 def _tensor_positions(operator: Any) -> list[int]:
     arguments = enumerate(operator._schema.arguments)
     return [at for at, e in arguments if isinstance(e.type, torch.TensorType) and not e.kwarg_only]
-
-
-def _written_by(call: OperatorCall) -> list[Any]:
-    statistics = (call.args[at] for at in operators.updated_statistics(call.traits, call.args))
-    return [*operators.overwritten(call.traits, call.args, call.kwargs), *statistics]
 
 
 def _is_whole(tensor: Any) -> bool:

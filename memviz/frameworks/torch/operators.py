@@ -198,3 +198,9 @@ def generator_of(call: OperatorCall, tensors: list[Any]) -> Any:
 def left_custom_function(tensor: Any) -> bool:
     """Such a function may have written to the tensor through a raw pointer."""
     return isinstance(tensor.grad_fn, BackwardCFunction)
+
+
+def changed_by(call: OperatorCall) -> list[Any]:
+    """What it overwrites, and the statistics that it updates."""
+    statistics = (call.args[at] for at in updated_statistics(call.traits, call.args))
+    return [*overwritten(call.traits, call.args, call.kwargs), *statistics]

@@ -192,7 +192,7 @@ class Recorder(QuickMode):
     def _protect(self, tensors: list[Any], call: OperatorCall) -> None:
         for tensor in tensors:
             self._users_own.note_met(tensor)
-        for tensor in filter(self._is_users_own, _changed_by(call)):
+        for tensor in filter(self._is_users_own, operators.changed_by(call)):
             self._users_own.note_written(tensor)
 
     def _record(self, call: OperatorCall, tensors: list[Any]) -> None:
@@ -233,7 +233,7 @@ class Recorder(QuickMode):
             self._originals.add(address_of(tensor))
 
     def _note_effects(self, call: OperatorCall) -> None:
-        for tensor in _changed_by(call):
+        for tensor in operators.changed_by(call):
             if (value := self._value_of(tensor)) != NOBODY and not self._ledger.is_made(value):
                 self._foresight.note_written(tensor)
                 self.calls.note_written(value)
@@ -348,8 +348,3 @@ class Recorder(QuickMode):
                 yield
         finally:
             self._paused = before
-
-
-def _changed_by(call: OperatorCall) -> list[Any]:
-    statistics = (call.args[at] for at in operators.updated_statistics(call.traits, call.args))
-    return [*overwritten(call.traits, call.args, call.kwargs), *statistics]
