@@ -240,3 +240,8 @@ def test_a_wrong_format_or_width_is_refused(resnet50, tmp_path):
         with pytest.raises(mv.UsageError):
             mv.plot.save(ax, tmp_path / name, width=width)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_frontiers_ticks_are_not_rounded_to_whole_percents():
+    ax = mv.plot.frontier(mv.frontier(mv.zoo.graph("resnet-50"), "quick", progress=False))
+    assert ax.xaxis.get_major_formatter().format_ticks([0, 0.025, 0.1]) == ["0", "2.5", "10"]

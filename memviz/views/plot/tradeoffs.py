@@ -5,7 +5,6 @@ import textwrap
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
 
 from memviz.core.timeline import Origin
 from memviz.measuring.measurement import Measurement
@@ -63,7 +62,7 @@ def frontier(
     bound = points["lower_bound_bytes"].iloc[0] / scale
     ax.axhline(bound, color=MUTED, ls=":", lw=0.8, label="lower bound")
     ax.set(xlabel=_COST_LABELS[cost], ylim=(0, None))
-    ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0, symbol=""))
+    ax.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}")
     ax.grid(axis="y")
     legend(ax)
     return ax
