@@ -23,10 +23,12 @@ test: $(EVERYTHING) lint
 	$(MAKE) -j 2 -O test-standin
 
 # PyTorch's CUDA tests without a GPU, on the stand-in for each of these cards.
-test-standin: $(addprefix test-standin-,T4 A100-80GB 4090 H100)
+# Those that go alike on any card run on the first alone.
+test-standin: $(addprefix test-standin-,H100 T4 A100-80GB 4090)
 
 test-standin-%: $(EVERYTHING)
-	$(BIN)/python -m memviz.frameworks.standin $* $(BIN)/pytest -m cuda tests/test_torch_*.py
+	$(BIN)/python -m memviz.frameworks.standin $* $(BIN)/pytest \
+		-m "cuda$(if $(filter H100,$*),, and not any_card)" tests/test_torch_*.py
 
 # MXNet's CUDA build takes 3 GB, so `make test` leaves this out.
 test-standin-mxnet: mxnet-cuda

@@ -18,6 +18,8 @@ pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore::memviz.Predi
 
 MIB = 1 << 20
 WITH_AUTOCAST = {"convnext", "gpt2", "lstm", "resnet18", "vit"}
+ON_ONE_CARD = {"bert", "convnext", "mobilenet", "tied", "unet", "vit"}
+"""Their convolutions and attention are of the kinds that other networks bring to every card."""
 
 
 def traced_without_a_card(name, gpu, autocast):
@@ -30,8 +32,11 @@ def traced_without_a_card(name, gpu, autocast):
         yield plan, iteration.allocated_bytes, iteration.reserved_bytes
 
 
-@pytest.mark.parametrize("name", NETWORKS)
-def test_a_prediction_made_without_the_card_holds_on_it(name):
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.any_card] * (n in ON_ONE_CARD)) for n in NETWORKS]
+)
+def test_a_prediction_made_without_the_card_holds_on_it(name, monkeypatch):
+    monkeypatch.setattr(worker, "_MOST_IDLE_BYTES", 2048 * MIB)  # one child traces them all
     gpu = torch.cuda.get_device_name().removesuffix(STAND_IN_MARK)
     narrow = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
     autocast, case = narrow if name in WITH_AUTOCAST else None, NETWORKS[name](16)
@@ -95,6 +100,7 @@ def test_the_batch_that_fit_finds_runs_and_a_larger_one_runs_out(room):
             peaks_on_the_card(residual(batch * 6 // 5, 32), torch.optim.SGD, prepare)
 
 
+@pytest.mark.any_card
 def test_measure_confirms_the_saving_of_a_model_that_is_on_the_card():
     case = residual(64, 64).on("cuda")
     workload = mv.Workload(case.module, case.inputs, loss=case.loss, optimizer="adam")

@@ -163,6 +163,7 @@ def test_a_device_that_is_slow_to_read_is_read_once_as_backward_ends(monkeypatch
         loss.backward()
 
 
+@pytest.mark.any_card
 @pytest.mark.parametrize("prepare", STOPS)
 def test_checking_large_weights_takes_no_memory_to_speak_of(prepare, device):
     model, x = blocks(6, 256).to(device), torch.randn(64, 256, device=device)

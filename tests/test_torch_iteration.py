@@ -58,6 +58,7 @@ def wide(_):
     return NETWORKS["tied"](1)._replace(module=mlp(), inputs=(torch.randn(8, 512),), loss=torch.sum)
 
 
+@pytest.mark.any_card
 @pytest.mark.parametrize(
     ("name", "optimizer", "keep_output"),
     [
@@ -220,6 +221,7 @@ def test_fit_judges_by_the_iteration_and_says_what_would_help():
     assert explorer.canvas.frame["peak"] > explorer.canvas.frame["room"] > 22 << 30
 
 
+@pytest.mark.any_card
 def test_measure_records_the_loop_that_was_asked_for(tmp_path, device):
     case, foreach = wide(1), partial(torch.optim.AdamW, foreach=True)
     result = mv.measure(*case[:2], optimizer=foreach, device=device, steps=1, progress=False)

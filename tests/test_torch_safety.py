@@ -73,6 +73,7 @@ def test_each_quirk_trains_the_same_in_every_loop(quirk, device):
         assert_trains_alike(names, lambda module: mv.apply(module, plan), loop, device)
 
 
+@pytest.mark.any_card
 def test_each_quirk_keeps_its_promise(quirk, device):
     names, graph = quirk
     for plan in graph.plan_for(graph.recomputable), random_plan(graph, 0):

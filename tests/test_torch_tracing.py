@@ -38,7 +38,11 @@ def test_the_peak_is_predicted_plain_and_planned(name):
     assert (graph.fixed_batch, graph.device) == ("", "cpu")
 
 
-@pytest.mark.parametrize("options", [{"autocast": torch.bfloat16}, {"accumulate": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"autocast": torch.bfloat16}, pytest.param({"accumulate": True}, marks=pytest.mark.any_card)],
+    ids=str,
+)
 def test_the_peak_is_predicted_with_options(options, device):
     graph = assert_predicted(tied(16).on(device), 0.01 if device == "cuda" else 0.05, **options)
     assert graph.device == device
