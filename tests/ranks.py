@@ -18,6 +18,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
 from torch.profiler import ProfilerActivity, profile, record_function
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch_networks import residual
 
 import memviz as mv
 
@@ -41,11 +42,11 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     """Its vocabulary is no multiple of any number of cards."""
 
-    def __init__(self, width=128, *, tied=False, frozen=False, twice=False, dropout=0.0):
+    def __init__(self, width=128, depth=4, *, tied=False, frozen=False, twice=False, dropout=0.0):
         super().__init__()
         torch.manual_seed(0)
         self.words = nn.Embedding(1001, width)
-        self.layers = nn.ModuleList(Block(width, dropout) for _ in range(4))
+        self.layers = nn.ModuleList(Block(width, dropout) for _ in range(depth))
         self.head = nn.Linear(width, 1001, bias=False)
         self.rounds = 1 + twice
         if tied:
@@ -71,7 +72,8 @@ class Setup(NamedTuple):
     dtype: torch.dtype = torch.float32
 
     def decoder(self):
-        return Decoder(**self.model).to(self.dtype)
+        """With a first block, a last one and one between, which FSDP each gathers differently."""
+        return Decoder(depth=3, **self.model).to(self.dtype)
 
     def tokens(self, seed=0):
         return torch.randint(1001, (self.batch, 64), generator=torch.Generator().manual_seed(seed))
@@ -137,10 +139,9 @@ class Setup(NamedTuple):
                     self.iterate(model, optimizer, tokens)
         return mv.simulate(graph, plan).iteration.allocated_bytes, _steady_peak(profiler)
 
-    def trained(self):
+    def trained(self, graph):
         """This rank's losses and shards, after steps of two micro-batches each."""
-        graph = self.plan and self.graph()
-        model, losses = self.wrapped(graph, graph and self.plan_for(graph)), []
+        model, losses = self.wrapped(graph, self.plan_for(graph)), []
         optimizer = torch.optim.AdamW(model.parameters())
         for step in range(3):
             optimizer.zero_grad()
@@ -202,6 +203,24 @@ def _wait_until_let_go(work, wait=dist.Work.wait):
     return is_done
 
 
+def _trained_under_ddp(is_planned):
+    """The state of a network with statistics and dropout, which each rank seeds differently."""
+    torch.manual_seed(dist.get_rank())
+    case = residual()
+    graph = mv.trace(case.module, case.inputs, loss=case.loss)
+    plan = graph.plan_for(graph.topology.recomputable)
+    model = mv.apply(case.module, plan) if is_planned else case.module
+    model = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        with model.no_sync():
+            case.step(model)
+        case.step(model)
+        optimizer.step()
+    return model.state_dict()
+
+
 def _on_two_ranks():
     found = {"peaks": {}, "same": {}}
     for name, setup in {
@@ -215,11 +234,13 @@ def _on_two_ranks():
         "dropout": Setup(model={"width": 32, "dropout": 0.2, "tied": True}, batch=16),
         "mixed and frozen": Setup(model={"width": 32, "frozen": True}, batch=16, policy=MIXED),
     }.items():
-        plain = setup.trained()
+        plain = setup.trained(graph := setup.graph())
         for how in ("applied", "exported"):
-            planned = setup._replace(plan=how).trained()
+            planned = setup._replace(plan=how).trained(graph)
             found["same"][f"{name}, {how}"] = all(map(torch.equal, plain, planned))
-    return found
+    plain, planned = _trained_under_ddp(False), _trained_under_ddp(True)
+    torch.testing.assert_close(planned, plain, rtol=0, atol=0)
+    return found | {"ddp weight": planned["module.0.weight"].tolist()}
 
 
 if __name__ == "__main__":

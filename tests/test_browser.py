@@ -252,21 +252,25 @@ mv.explore(model, inputs, mv.module_plan(mv.trace(model, inputs)), batch=256)
 """
 
 
-def test_a_plan_of_modules_is_shown_with_its_checkpoints_copies(lab):
-    page = lab.run(UNSEEN_WRITE.replace("y.register_hook", "# y.register_hook"))
-    explorer = page.locator(".memviz")
-    expect(explorer.locator("canvas[data-peak]")).to_have_count(1)
-    type_in(explorer.get_by_label("Find a layer"), "2: copy of\n")
-    expect(explorer.locator(".memviz-tip")).to_contain_text("2: copy of its state")
+@pytest.fixture(scope="module")
+def torch_explorers(lab):
+    """Without the write and with it, in one kernel, which imports PyTorch once."""
+    harmless = UNSEEN_WRITE.replace("y.register_hook", "# y.register_hook")
+    page = lab.run(harmless, UNSEEN_WRITE, height=2400)
+    expect(page.locator(".memviz canvas[data-peak]")).to_have_count(2)
+    yield page.locator(".memviz")
     close(page)
 
 
-def test_a_plan_that_changes_training_is_the_headline_of_its_measurement(lab):
-    page = lab.run(UNSEEN_WRITE)
-    explorer = page.locator(".memviz")
-    expect(explorer.locator("canvas[data-peak]")).to_have_count(1)
+def test_a_plan_of_modules_is_shown_with_its_checkpoints_copies(torch_explorers):
+    explorer = torch_explorers.first
+    type_in(explorer.get_by_label("Find a layer"), "2: copy of\n")
+    expect(explorer.locator(".memviz-tip")).to_contain_text("2: copy of its state")
+
+
+def test_a_plan_that_changes_training_is_the_headline_of_its_measurement(torch_explorers):
+    explorer = torch_explorers.last
     explorer.get_by_role("button", name="Measure").click()
     headline = explorer.locator(".memviz-result p").first
     expect(headline).to_contain_text("The plan changes training", timeout=180_000)
     expect(headline).to_have_attribute("role", "alert")
-    close(page)

@@ -2,7 +2,7 @@
 
 import engine
 import pytest
-from command import answer, run
+from command import answer, answer_here, run
 from engine import MIB
 from networks import sym
 
@@ -17,7 +17,7 @@ def model(small, tmp_path):
 
 def test_a_saved_plan_gives_the_same_peak_and_its_symbol_trains_in_it(model, tmp_path):
     plan, symbol, large = tmp_path / "plan.json", tmp_path / "planned.json", ["--batch", 1024]
-    found = answer(
+    found = answer_here(
         "plan",
         *model,
         *large,
@@ -32,15 +32,16 @@ def test_a_saved_plan_gives_the_same_peak_and_its_symbol_trains_in_it(model, tmp
     )
     assert (
         found
-        == answer("report", *model, *large, "--plan", plan)
-        == answer("report", symbol, *model[1:], *large)
+        == answer_here("report", *model, *large, "--plan", plan)
+        == answer_here("report", symbol, *model[1:], *large)
     )
     assert (
         engine.pool_mib(sym.load(str(symbol)), {"data": (1024, 3, 64, 64)})
         == found["peak_bytes"] // MIB
         <= 600
     )
-    measured = answer("measure", *model, "--plan", plan, "--device", "cpu", "--steps", 1)
+    briefly = ["--batch", 4, "--device", "cpu", "--steps", 1]
+    measured = answer("measure", *model, "--plan", plan, *briefly)
     assert measured.pop("origin") == "measured"
     assert measured.keys() == {"predicted_bytes", "measured_bytes", "gradient_error", "device"}
     assert (measured["measured_bytes"], measured["gradient_error"]) == (
@@ -61,6 +62,6 @@ def test_every_switch_reaches_the_trace(model, small):
     options = {"frozen": ["stem*", "stage1*"], "master_weights": True, "dtype": "float16"}
     for words, meant in ((flags, options), (["--inference"], {"training": False})):
         expected = mv.simulate(mv.trace(*small[:2], **meant)).total_bytes
-        assert answer("report", *model, *words)["total_bytes"] == expected
+        assert answer_here("report", *model, *words)["total_bytes"] == expected
         assert expected != mv.simulate(small[2]).total_bytes
     assert "real has no meaning for a model from MXNet" in run("report", *model, "--real").stderr

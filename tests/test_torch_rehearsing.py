@@ -1,14 +1,12 @@
 """Confirming a saving for a card that is not there: from Python, the command and the explorer."""
 
-import json
-import subprocess
-import sys
 import time
 from itertools import groupby
 
 import pytest
 import torch
 import transformers
+from command import answer_here
 from torch import nn
 from torch_networks import NETWORKS, of_release
 
@@ -71,9 +69,9 @@ def test_the_command_rehearses_a_model_that_it_builds_from_a_config(tmp_path):
     config.save_pretrained(tmp_path)
     graph = mv.trace(tmp_path, gpu="4090", batch=8, length=1024)
     mv.search_plan(graph, effort="quick", progress=False).save(plan := tmp_path / "plan.json")
-    words = ["measure", tmp_path, "--gpu", "4090", "--batch", "8", "--length", "1024", "--json"]
+    words = ["measure", tmp_path, "--gpu", "4090", "--batch", "8", "--length", "1024"]
     words += ["--plan", plan, "--steps", "1", "--out", out := tmp_path / "run.json"]
-    said = json.loads(subprocess.check_output([sys.executable, "-m", "memviz", *words]))
+    said = answer_here(*words)
     assert (said["origin"], "measured_bytes" in said) == ("rehearsed", False)
     assert said["rehearsed_bytes"] == pytest.approx(said["predicted_bytes"], rel=0.01)
     assert_as_predicted(result := mv.Measurement.load(out))

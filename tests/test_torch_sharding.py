@@ -56,6 +56,7 @@ def test_two_real_ranks_take_what_is_predicted_and_train_the_same(tmp_path):
     finally:
         for each in started:
             each.kill()
+    assert answers[0]["ddp weight"] == answers[1]["ddp weight"]
     for found in answers:
         assert list(found["same"].values()) == [True] * 4, found["same"]
         for name, (predicted, real) in found["peaks"].items():

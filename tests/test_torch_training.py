@@ -224,51 +224,9 @@ def test_a_plan_for_another_model_is_refused():
         mv.apply(nn.DataParallel(residual(blocks=3).module), plan)
 
 
-RANK = """
-import sys, torch, memviz as mv
-from torch import distributed
-from torch_networks import residual
-
-rank = int(sys.argv[2])
-distributed.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=rank, world_size=2)
-for label in ("plain", "planned"):
-    torch.manual_seed(rank)
-    case = residual()
-    graph = mv.trace(case.module, case.inputs, loss=case.loss)
-    plan = graph.plan_for(graph.topology.recomputable)
-    model = mv.apply(case.module, plan) if label == "planned" else case.module
-    model = torch.nn.parallel.DistributedDataParallel(model)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for _ in range(3):
-        optimizer.zero_grad()
-        with model.no_sync():
-            case.step(model)
-        case.step(model)
-        optimizer.step()
-    torch.save(model.state_dict(), f"{sys.argv[1]}/{label}{rank}")
-distributed.barrier()
-distributed.destroy_process_group()
-"""
-
-
 @pytest.fixture
 def _importable(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-
-
-@pytest.mark.usefixtures("_importable")
-def test_two_ranks_train_alike(tmp_path):
-    ranks = [subprocess.Popen([sys.executable, "-c", RANK, tmp_path, rank]) for rank in "01"]
-    try:
-        assert [each.wait(300) for each in ranks] == [0, 0]
-    finally:
-        for each in ranks:
-            each.kill()
-    states = {path.name: torch.load(path) for path in tmp_path.glob("pla*")}
-    for rank in "01":
-        torch.testing.assert_close(states[f"planned{rank}"], states[f"plain{rank}"], rtol=0, atol=0)
-    assert torch.equal(*(states[f"planned{rank}"]["module.0.weight"] for rank in "01"))
 
 
 @pytest.fixture
@@ -307,8 +265,10 @@ def test_the_batch_that_fit_finds_really_fits():
     assert total == pytest.approx(capacity, rel=0.05)
 
 
+@pytest.mark.cuda
+@pytest.mark.any_card
 @pytest.mark.usefixtures("_importable")
-def test_the_commands_work_without_mxnet_or_jupyter(tmp_path, device):
+def test_the_commands_work_without_mxnet_or_jupyter(tmp_path):
     for absent in ("mxnet", "ipywidgets", "anywidget", "IPython", "pygraphviz"):
         (tmp_path / f"{absent}.py").write_text(f"raise ModuleNotFoundError(name={absent!r})")
     (tmp_path / "net.py").write_text(
@@ -317,7 +277,7 @@ def test_the_commands_work_without_mxnet_or_jupyter(tmp_path, device):
     )
 
     def run(command, *more):
-        words = [command, "net.py:build", "--device", device, "--batch", "32", "--json", *more]
+        words = [command, "net.py:build", "--device", "cuda", "--batch", "32", "--json", *more]
         return json.loads(
             subprocess.check_output([sys.executable, "-m", "memviz", *words], cwd=tmp_path)
         )
@@ -327,4 +287,4 @@ def test_the_commands_work_without_mxnet_or_jupyter(tmp_path, device):
     assert seen["predicted_bytes"] == planned["peak_bytes"]
     figure = seen["rehearsed_bytes" if standin.log() else "measured_bytes"]
     assert figure == pytest.approx(planned["peak_bytes"], rel=0.05)
-    assert seen["device"].startswith(device)
+    assert seen["device"].startswith("cuda")
