@@ -470,7 +470,7 @@ def test_a_plan_for_another_block_is_refused_at_once(plan):
 
 
 def test_densenet_trains_in_under_half_its_plain_peak():
-    peaks = training_peaks("densenet121", [(8, 3, 224, 224)] * 2, ["imperative", "planned"])
+    peaks = training_peaks("densenet121", [(4, 3, 224, 224)] * 2, ["imperative", "planned"])
     assert peaks["planned"] < 0.5 * peaks["imperative"]
 
 

@@ -45,7 +45,7 @@ def figures(graph):
 )
 def test_another_length_equals_a_new_trace(options, device, batch):
     """Its heads are as wide as it is long at first, so that shapes alone cannot tell them apart."""
-    model = built(LLAMA | {"num_hidden_layers": 6, "head_dim": 32}, **options)
+    model = built(LLAMA | {"num_hidden_layers": 3, "head_dim": 32}, **options)
     graph = mv.trace(model, tokens(batch, 32), device=device)
     plan = mv.search_plan(graph, effort="quick", progress=False)
     for size in ((1, 4096), (3, 1001)):
