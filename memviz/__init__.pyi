@@ -2,6 +2,7 @@ from . import memonger as memonger
 from . import zoo as zoo
 from .core.graph import Graph as Graph
 from .core.plan import Plan as Plan
+from .core.run import Run as Run
 from .core.timeline import Timeline as Timeline
 from .core.workload import Workload as Workload
 from .measuring.harness import auto_device as auto_device
@@ -9,6 +10,8 @@ from .measuring.harness import calibrate as calibrate
 from .measuring.harness import measure as measure
 from .measuring.harness import measure_each as measure_each
 from .measuring.measurement import Measurement as Measurement
+from .measuring.scripts import record as record
+from .measuring.scripts import run as run
 from .measuring.snapshots import read_snapshot as read_snapshot
 from .models import apply as apply
 from .models import trace as trace

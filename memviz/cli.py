@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -22,6 +22,7 @@ from memviz.core.graph import Graph
 from memviz.core.plan import Plan
 from memviz.core.workload import OPTIONS, Option, Workload
 from memviz.frameworks import dispatch
+from memviz.frameworks.script.reports import STEADY
 from memviz.simulation.profile import Profile
 from memviz.sizing.verdicts import without_limit
 from memviz.support.errors import MemvizError, UsageError
@@ -49,7 +50,7 @@ def _option(flag: str, metavar: str | None, explanation: str) -> Any:
 
 
 _MODEL_FORMS = (
-    "A zoo name, a symbol file or its prefix, a saved graph, file.py:function, hf:NAME or a "
+    "A zoo name, a symbol file or its prefix, a saved graph or run, file.py:function, hf:NAME or a "
     "folder with a config.json."
 )
 Words = list[str] | None
@@ -103,24 +104,27 @@ class Subject:
         return models.trace_for(self.traceable, None, {}, plan=self.plan)
 
     def protect(self, outputs: dict[str, Path | None]) -> None:
-        """Refuse, before the long work, a file to save that would replace what it must not."""
-        given: list[FilePath | None] = [self.model, f"{self.model}-symbol.json", self.plan_file]
-        taken = [each for each in given if each and os.path.isfile(os.path.expanduser(each))]
-        for kind, path in outputs.items():
-            if path is None or standard_stream(path):
-                continue
-            if any(same_file(path, each) for each in taken):
-                raise UsageError(
-                    f"{path} is an input of this command, or its other output. Choose another name."
-                )
-            require_replaceable(path, kind)
-            taken.append(path)
+        _protect([self.model, f"{self.model}-symbol.json", self.plan_file], outputs)
 
     def _inputs(self) -> dict[str, Shape] | None:
         parts = [given.rpartition("=") for given in self.shapes or ()]
         return {
             name.strip(): parse_shape(shape, name or "data") for name, _, shape in parts
         } or None
+
+
+def _protect(inputs: list[FilePath | None], outputs: dict[str, Path | None]) -> None:
+    """Refuse, before the long work, a file to save that would replace what it must not."""
+    taken = [each for each in inputs if each and os.path.isfile(os.path.expanduser(each))]
+    for kind, path in outputs.items():
+        if path is None or standard_stream(path):
+            continue
+        if any(same_file(path, each) for each in taken):
+            raise UsageError(
+                f"{path} is an input of this command, or its other output. Choose another name."
+            )
+        require_replaceable(path, kind)
+        taken.append(path)
 
 
 class Answer(NamedTuple):
@@ -168,6 +172,40 @@ def lab(
     if not {"--version", "--help-all"} & set(context.args):
         notebooks.compile_ahead()
     notebooks.open_lab(first, context.args)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", show_default=False)],
+    is_module: Annotated[bool, _option("-m", None, "The script is a module's name.")] = False,
+    gpu: Annotated[str | None, _option("--gpu", "NAME", "Rehearse for this card.")] = None,
+    cards: Annotated[int, _option("--cards", "N", "As one rank of so many.")] = 1,
+    steps: Annotated[str, _option("--steps", "N|all", "By default, until steady.")] = STEADY,
+    plan: Annotated[Path | None, _option("--plan", "FILE", "Put it on the model.")] = None,
+    out: Annotated[Path | None, _option("--out", "FILE", "Save the run.")] = None,
+    html: Annotated[Path | None, _option("--html", "FILE", "Save a page to explore.")] = None,
+    as_json: Annotated[bool, _option("--json", None, "Print one JSON object.")] = False,
+) -> None:
+    """Run a PyTorch script unchanged, and say whether it fits and what holds its memory.
+
+    The exit status is 0 if it fits, 1 if it does not, 3 without a verdict, or else the script's.
+    """
+    _protect([command[0], plan], {"run": out, "page": html})
+    if steps not in (STEADY, "all") and not steps.isdecimal():
+        raise UsageError(f"--steps takes a number, or all, and not {steps!r}.")
+    script, *arguments = ["-m"] * is_module + command
+    count = {"all": None, STEADY: STEADY}[steps] if steps.isalpha() else int(steps)
+    is_piped = 1 in (standard_stream(each) for each in (out, html) if each)
+    output = sys.stderr if as_json or is_piped else None
+    result = mv.run(script, arguments, gpu=gpu, steps=count, plan=plan, cards=cards, output=output)
+    text = json.dumps(result.figures()) if as_json else f"\n{result!r}"
+    print(text, file=sys.stderr if is_piped else sys.stdout, flush=True)
+    if out:
+        result.save(out)
+    if html and result.timeline:
+        mv.explore(replace(result, graphs={})).save_html(html)  # the run itself, and no sliders
+    failure = result.exit_status if result.exit_status >= 0 else 128 - result.exit_status
+    raise typer.Exit({True: 0, False: 1, None: failure or 3}[result.fits])
 
 
 @_model_command

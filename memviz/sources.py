@@ -13,10 +13,11 @@ from typing import Any, NamedTuple, TypeVar
 from memviz import zoo
 from memviz.core.formats import saved_kind
 from memviz.core.graph import Graph
+from memviz.core.run import Run
 from memviz.core.workload import Workload, as_workload
 from memviz.frameworks.mxnet.document import Document
 from memviz.support.errors import FileError, MemvizError, ModelError, UsageError, suggestion
-from memviz.support.files import read_json
+from memviz.support.files import kind_of_file, read_json
 
 T = TypeVar("T")
 
@@ -25,6 +26,8 @@ _HUB = "memviz.frameworks.torch.model.hub"
 
 def opened(workload: Workload) -> Workload:
     """With the model in place of its name. The user's inputs and options go before its own."""
+    if isinstance(workload.model, Run):
+        return workload.changed(model=workload.model.graph)
     is_named = isinstance(workload.model, str | os.PathLike)
     found = _find(os.fspath(workload.model)) if is_named else workload.model
     if isinstance(found, _Config):
@@ -39,6 +42,12 @@ def opened(workload: Workload) -> Workload:
             "Give a model of your own to peft's `get_peft_model` first."
         )
     return as_workload(found, workload.inputs, workload.given) if is_named else workload
+
+
+def saved_run(name: Any) -> Run | None:
+    """The run in that file, if it is one."""
+    is_file = isinstance(name, str | os.PathLike) and os.path.isfile(os.path.expanduser(name))
+    return Run.load(name) if is_file and kind_of_file(name) == "run" else None
 
 
 def as_pair(case: Any) -> tuple[Any, Any]:
@@ -81,6 +90,8 @@ def _find(name: str) -> Workload | _Config:
         return zoo.workload(name)
     if match := re.fullmatch(r"(.+\.py):(\w+)", name):
         return _from_function(Path(match[1]).expanduser(), match[2])
+    if (run := saved_run(name.rpartition(":")[0])) is not None:
+        return Workload(run.graph_of(name.rpartition(":")[2]))
     if os.path.isdir(path):
         raise FileError(
             f"{name} is a folder with no config.json. Give the -symbol.json file in it."
@@ -95,6 +106,8 @@ def _from_file(path: Path) -> Workload | _Config:
     if path.suffix == ".py":
         raise ModelError(f"Name the function that builds the model: {path}:FUNCTION.")
     content = read_json(path)
+    if saved_kind(content) == "run":
+        return Workload(Run.from_document(content, path).graph)
     if saved_kind(content):
         return Workload(Graph.from_document(content, path))
     if path.name == "config.json" or (isinstance(content, dict) and "model_type" in content):

@@ -11,7 +11,7 @@ from memviz.support.files import FilePath, write_file
 
 T = TypeVar("T")
 
-FORMAT_VERSIONS = {"graph": 6, "plan": 5, "measurement": 5, "timeline": 2}
+FORMAT_VERSIONS = {"graph": 6, "plan": 5, "measurement": 5, "timeline": 2, "run": 1}
 
 
 def saved_kind(document: Any) -> str | None:

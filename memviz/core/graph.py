@@ -316,10 +316,14 @@ class Graph(Step):
     @classmethod
     def from_document(cls, document: Any, path: FilePath) -> "Graph":
         graph = open_record(document, path, "graph", cls)
-        fault = step_fault(graph) or setup_fault(graph, graph.setup)
-        if fault := fault or (step_fault(graph.as_other()) if graph.other else None):
+        if fault := graph.fault():
             raise FileError(f"{path} is a damaged graph: {fault}.")
         return graph
+
+    def fault(self) -> str | None:
+        """The first inconsistency, if there is one."""
+        fault = step_fault(self) or setup_fault(self, self.setup)
+        return fault or (step_fault(self.as_other()) if self.other else None)
 
     def _takes(self, option: str, value: Any) -> bool:
         """Without a new trace."""

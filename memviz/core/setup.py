@@ -1,13 +1,15 @@
 """`Setup`: the training around a step. Its defaults are the usual PyTorch loop."""
 
 from collections.abc import Iterator
+from typing import Annotated
 
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
 from memviz.core.allocator_conf import AllocatorConf
 from memviz.core.optimizers import OPTIMIZER_TITLES, Updates
 from memviz.core.sharding import NONE, Policy
 from memviz.core.versions import CHECKED, release_of
+from memviz.support.units import MOST_BYTES
 
 TORCH = "torch"
 FRAMEWORK_TITLES = {
@@ -16,6 +18,19 @@ FRAMEWORK_TITLES = {
     "paddle": "Paddle",
     "tensorflow": "TensorFlow",
 }
+
+
+class Held(Struct, frozen=True):
+    """Memory that a script holds beside its step, as it was seen in a run."""
+
+    name: str
+    nbytes: Annotated[int, Meta(ge=0, lt=MOST_BYTES)]
+    tokens: Annotated[int, Meta(ge=0)] = 0
+    """The batch times the length at which it has that size. 0 if it does not grow with them."""
+    ends_with_forward: bool = False
+
+    def bytes_at(self, batch: int, length: int | None) -> int:
+        return self.nbytes * batch * (length or 1) // self.tokens if self.tokens else self.nbytes
 
 
 class Setup(Struct, frozen=True):
@@ -48,6 +63,7 @@ class Setup(Struct, frozen=True):
     """The allocator's other settings, as `PYTORCH_CUDA_ALLOC_CONF` has them."""
     version: str = ""
     """Of PyTorch."""
+    held: tuple[Held, ...] = ()
 
     @property
     def unconfirmed(self) -> list[str]:
@@ -90,6 +106,8 @@ class Setup(Struct, frozen=True):
                 yield "the output kept until the step ends"
             elif has_output:
                 yield "the output let go before backward"
+        if self.held:
+            yield "what the script holds beside its step"
         if self.autocast:
             yield f"{self.autocast} autocast"
         if self.padded:

@@ -20,6 +20,7 @@ from memviz.support.units import MOST_BYTES, Shape, format_size
 T = TypeVar("T")
 
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
+LOADING, EVALUATION = "loading", "evaluation"
 _BLOCK_NUMBER = re.compile(r"(?<![^.])\d+(?=[.:]|$)")
 
 

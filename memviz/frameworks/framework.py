@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from memviz.core.graph import Graph
@@ -10,6 +10,7 @@ from memviz.core.optimizers import FUSED_ADAMW
 from memviz.core.plan import Plan
 from memviz.core.setup import FRAMEWORK_TITLES
 from memviz.core.workload import OPTIONS, Workload, stated_among
+from memviz.frameworks.script.reports import Report
 from memviz.frameworks.trial import Trainer, Trial
 from memviz.support.cards import Card, card_named
 from memviz.support.devices import Device, NoCardError, card, cards, processor, stand_in_for
@@ -52,6 +53,10 @@ class Framework(ABC):
 
     def forward_seconds(self, workload: Workload, graph: Graph, trial: Trial) -> list[float]:
         raise UsageError(f"memviz cannot time single {self.title} operators, so not calibrate.")
+
+    def watching(self, name: str) -> AbstractContextManager[Report]:
+        """Of the training that goes on in this process meanwhile."""
+        raise UsageError(f"memviz cannot record {self.title}.")
 
     def require_support(self, card: Device) -> None:
         """Raise a `DeviceError` that says why, if the card cannot be used."""

@@ -4,6 +4,7 @@ Each allocation is a step. A run does not say what a buffer is for, so its role 
 phases in which it is made and freed.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from memviz.core.timeline import (
     BACKWARD,
+    EVALUATION,
     FORWARD,
     OPTIMIZER,
     Blocks,
@@ -38,6 +40,9 @@ class Site(NamedTuple):
     """Where it is known."""
 
 
+GAP = Site("steps that are left out")
+
+
 class Recording:
     def __init__(self) -> None:
         self._steps, self._sites = [Site("the start")], list[Site]()
@@ -45,11 +50,24 @@ class Recording:
         """Bytes, block, offset, start and end."""
         self._blocks: list[list[int]] = []
         """Bytes, start and end."""
-        self._live: dict[int, list[int]] = {}
+        self._live: dict[int, int] = {}
+        """By address, the row of each buffer that is there now."""
 
     @property
     def is_empty(self) -> bool:
         return not self._buffers
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def live(self) -> dict[int, tuple[int, Site]]:
+        """The bytes and the meaning of what is there now, by address."""
+        return {at: (self._buffers[row][0], self._sites[row]) for at, row in self._live.items()}
+
+    def rename(self, known: Mapping[int, Site]) -> None:
+        """What is at those addresses now."""
+        for address in known.keys() & self._live.keys():
+            self._sites[self._live[address]] = known[address]
 
     def step(self, site: Site) -> None:
         """What follows happens in a new step."""
@@ -64,16 +82,16 @@ class Recording:
 
     def allocate(self, site: Site, address: int, nbytes: int, block: int, offset: int = 0) -> None:
         self.free(address)
-        self._live[address] = buffer = [nbytes, block, offset, len(self._steps) - 1, _OPEN]
-        self._buffers.append(buffer)
+        self._live[address] = len(self._buffers)
+        self._buffers.append([nbytes, block, offset, len(self._steps) - 1, _OPEN])
         self._sites.append(site)
 
     def free(self, address: int) -> int | None:
         """Return its block, if it was there."""
-        if buffer := self._live.pop(address, None):
-            buffer[-1] = len(self._steps)
-            return buffer[1]
-        return None
+        if (row := self._live.pop(address, None)) is None:
+            return None
+        self._buffers[row][-1] = len(self._steps)
+        return self._buffers[row][1]
 
     def timeline(self, name: str, device: str, reserved_bytes: int | None = None) -> Timeline:
         """Without `reserved_bytes`, nothing is cached."""
@@ -121,6 +139,7 @@ def _roles(phases: Coded[str], starts: Integers, ends: Integers) -> Integers:
     is_kept = backward_so_far[ends - 1] > backward_so_far[starts]
     by_phase = {
         FORWARD: np.select([is_kept, outlasts], [Use.KEPT, Use.OTHER], Use.SHORT_LIVED),
+        EVALUATION: np.where(outlasts, Use.OTHER, Use.SHORT_LIVED),
         BACKWARD: np.where(outlasts, Use.WEIGHT_GRADIENT, Use.GRADIENT),
         OPTIMIZER: np.where(outlasts, Use.OPTIMIZER_STATE, Use.WORKSPACE),
     }

@@ -5,7 +5,7 @@ missing, so the state at the start is found by undoing them.
 """
 
 from bisect import bisect_right, insort
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
@@ -14,10 +14,10 @@ import msgspec
 
 from memviz.core.allocator_conf import AllocatorConf
 from memviz.core.timeline import Timeline
-from memviz.frameworks.recording import BEFORE, Recording, Site
+from memviz.frameworks.recording import BEFORE, GAP, Recording, Site
 from memviz.frameworks.stacks import Stacks
 from memviz.iteration.caching import granted
-from memviz.support.units import format_size
+from memviz.support.units import MIB, format_size
 
 MOST_EVENTS = 4_000_000
 
@@ -27,7 +27,14 @@ Bytes = Annotated[int, msgspec.Meta(ge=0, le=1 << 42)]
 _STAND_IN_ADDRESSES = 1 << 52
 """No real card has any as high, so a snapshot shows by itself that it was rehearsed."""
 _EARLIER = Site("made before the recording")
+_SLACK = MIB + 512
+"""A buffer may be so much larger than its request."""
 _RESERVES = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+
+
+_Taken = dict[int, tuple[int, bool]]
+"""By address: the bytes of a stretch, and whether it is expandable."""
+_Live = dict[int, tuple[int, Site]]
 
 
 class SnapshotError(Exception):
@@ -53,6 +60,7 @@ class _Event(msgspec.Struct, gc=False):
     size: Bytes = 0
     addr: Address = 0
     frames: Any = ()
+    user_metadata: Any = ""
 
 
 class _Snapshot(msgspec.Struct):
@@ -75,12 +83,9 @@ def timeline_of(
     snapshot: Any, name: str, device: int | None, known: Mapping[int, Site] | None = None
 ) -> Timeline:
     """`known` says, by address, what some of the memory that was there at the start holds."""
-    try:
-        parts = {"segments": snapshot} if type(snapshot) is list else snapshot
-        whole = msgspec.convert(parts, _Snapshot)
-        return _Replay(*_of_device(whole, device), _conf_of(whole), known or {}).timeline(name)
-    except msgspec.ValidationError as error:
-        raise SnapshotError(f"is no PyTorch memory snapshot, or a damaged one: {error}") from None
+    replay = Replay()
+    replay.play(snapshot, device, known or {})
+    return replay.timeline(name)
 
 
 def _conf_of(whole: _Snapshot) -> str:
@@ -107,22 +112,42 @@ def _of_device(whole: _Snapshot, device: int | None) -> tuple[list[_Segment], li
     return [each for each in segments if each.device == device], events
 
 
-class _Replay:
-    def __init__(
-        self, segments: list[_Segment], events: list[_Event], conf: str, known: Mapping[int, Site]
-    ) -> None:
-        self._conf = conf
-        self._recording, self._stacks, self._events = Recording(), Stacks(), events
-        self._has_stacks = any(event.frames for event in events)
+class Replay:
+    """Plays one snapshot or, of a long run, several with gaps between them."""
+
+    def __init__(self, site_of: Callable[[Any, str], Site] | None = None) -> None:
+        """`site_of` is given the frames of an allocation, and the note that was set for it."""
+        self.recording, self.most_reserved = Recording(), 0
+        self._site_of, self._conf, self._stacks, self._has_stacks = site_of, "", Stacks(), False
         self._stretches: dict[int, _Stretch] = {}
         self._addresses: list[int] = []
-        changes = (_RESERVES.get(event.action, 0) * event.size for event in events)
-        self._reserved = sum(each.total_size for each in segments) - sum(changes)
+        self._is_rehearsed = False
 
-        mapped = [(each.address, each.total_size) for each in segments if each.is_expandable]
-        mapped += [(e.addr, e.size) for e in events if e.action.endswith("map")]
-        for address, nbytes in _joined(mapped):
-            self._take(address, nbytes, is_expandable=True)
+    def play(self, snapshot: Any, device: int | None, known: Mapping[int, Site]) -> None:
+        try:
+            parts = {"segments": snapshot} if type(snapshot) is list else snapshot
+            whole = msgspec.convert(parts, _Snapshot)
+            segments, events = _of_device(whole, device)
+            self._conf, self._stacks = _conf_of(whole), Stacks()
+            self._has_stacks = any(event.frames for event in events)
+            self._resume(*self._start_of(segments, events), known)
+        except msgspec.ValidationError as error:
+            raise SnapshotError(
+                f"is no PyTorch memory snapshot, or a damaged one: {error}"
+            ) from None
+        changes = (_RESERVES.get(event.action, 0) * event.size for event in events)
+        self._follow(events, sum(each.total_size for each in segments) - sum(changes))
+
+    def timeline(self, name: str) -> Timeline:
+        if self.recording.is_empty:
+            raise SnapshotError("shows no memory in use. Dump it while the model is on the card")
+        timeline = self.recording.timeline(name, "cuda", self.most_reserved)
+        origin = msgspec.structs.replace(timeline.origin, rehearsed=self._is_rehearsed)
+        if fault := timeline.fault():
+            raise SnapshotError(f"is a damaged snapshot: {fault}")
+        return replace(timeline, origin=origin)
+
+    def _start_of(self, segments: list[_Segment], events: list[_Event]) -> tuple[_Taken, _Live]:
         taken = {each.address: each.total_size for each in segments if not each.is_expandable}
         live = self._final_pieces(segments)
         for event in reversed(events):
@@ -135,45 +160,54 @@ class _Replay:
                     taken.pop(event.addr, None)
                 case "segment_free":
                     taken[event.addr] = event.size
-        for address, nbytes in taken.items():
-            self._take(address, nbytes)
-        for address in sorted(live, reverse=True):  # each reaches at most to the next
-            self._allocate(address, live[address][0], known.get(address, live[address][1]))
+        mapped = [(each.address, each.total_size) for each in segments if each.is_expandable]
+        mapped += [(e.addr, e.size) for e in events if e.action.endswith("map")]
+        stretches = {address: (nbytes, True) for address, nbytes in _joined(mapped)}
+        return stretches | {address: (nbytes, False) for address, nbytes in taken.items()}, live
 
-    def timeline(self, name: str) -> Timeline:
-        recording, most, phase = self._recording, self._reserved, BEFORE
-        pending: list[_Event] = []
-        for event in self._events:
-            self._reserved += _RESERVES.get(event.action, 0) * event.size
-            most = max(most, self._reserved)
+    def _resume(self, taken: _Taken, live: _Live, known: Mapping[int, Site]) -> None:
+        """What is still where it was at the end of the last snapshot stays one buffer."""
+        before = self.recording.live()
+        same = {at for at in before.keys() & live if 0 <= before[at][0] - live[at][0] <= _SLACK}
+        for address, stretch in list(self._stretches.items()):
+            stays = taken.get(address) == (stretch.end - address, stretch.is_expandable)
+            for at in [at for at in stretch.live if not (stays and at in same)]:
+                self._free(at)
+            if not stays:
+                self._release(address)
+        new = sorted(live.keys() - self.recording.live(), reverse=True)  # each ends by the next
+        if before and (new or taken.keys() - self._stretches):
+            self.recording.step(GAP)
+        for address, (nbytes, is_expandable) in taken.items():
+            if address not in self._stretches:
+                self._take(address, nbytes, is_expandable=is_expandable)
+        for at in new:
+            site = before[at][1] if at in same else known.get(at, live[at][1])
+            self._allocate(at, live[at][0], site)
+
+    def _follow(self, events: list[_Event], reserved: int) -> None:
+        most, phase, pending = reserved, BEFORE, list[_Event]()
+        for event in events:
+            reserved += _RESERVES.get(event.action, 0) * event.size
+            most = max(most, reserved)
             match event.action:
                 case "alloc":
-                    recording.step(site := self._site(event.frames))
+                    self.recording.step(site := self._site(event))
                     while pending:
                         self._take(pending[-1].addr, pending.pop().size)
                     self._allocate(event.addr, event.size, site)
                     phase = site.phase
-                case "free_completed" if recording.free(event.addr) is not None:
-                    self._forget(event.addr)
+                case "free_completed":
+                    self._free(event.addr)
                 case "segment_alloc":
                     pending.append(event)
-                case "segment_free" if stretch := self._stretches.pop(event.addr, None):
-                    self._addresses.remove(event.addr)
-                    recording.release_block(stretch.block)
+                case "segment_free" if event.addr in self._stretches:
+                    self._release(event.addr)
                 case "oom":
-                    recording.step(Site(f"out of memory for {format_size(event.size)}", phase))
-        if recording.is_empty:
-            raise SnapshotError("shows no memory in use. Dump it while the model is on the card")
-        timeline = recording.timeline(name, "cuda", most)
-        if min(self._addresses, default=0) >= _STAND_IN_ADDRESSES:
-            timeline = replace(
-                timeline, origin=msgspec.structs.replace(timeline.origin, rehearsed=True)
-            )
-        if fault := timeline.fault():
-            raise SnapshotError(f"is a damaged snapshot: {fault}")
-        return timeline
+                    self.recording.step(Site(f"out of memory for {format_size(event.size)}", phase))
+        self.most_reserved = max(self.most_reserved, most)
 
-    def _final_pieces(self, segments: list[_Segment]) -> dict[int, tuple[int, Site]]:
+    def _final_pieces(self, segments: list[_Segment]) -> _Live:
         live = {}
         for segment in segments:
             address = segment.address
@@ -183,10 +217,12 @@ class _Replay:
                 address += piece.size
         return live
 
-    def _site(self, frames: Any) -> Site:
+    def _site(self, event: _Event) -> Site:
+        if self._site_of:
+            return self._site_of(event.frames, event.user_metadata)
         if not self._has_stacks:
             return Site("no stack was recorded", "")
-        return self._stacks.site(frames if type(frames) is list else ())
+        return self._stacks.site(event.frames if type(event.frames) is list else ())
 
     def _earlier(self, frames: Any) -> Site:
         """The final state may know what made it."""
@@ -196,7 +232,8 @@ class _Replay:
     def _take(self, address: int, nbytes: int, *, is_expandable: bool = False) -> None:
         if address not in self._stretches:
             insort(self._addresses, address)
-        block = self._recording.take_block(nbytes)
+        self._is_rehearsed |= address >= _STAND_IN_ADDRESSES
+        block = self.recording.take_block(nbytes)
         self._stretches[address] = _Stretch(block, address + nbytes, is_expandable)
 
     def _around(self, address: int) -> tuple[int, _Stretch]:
@@ -212,11 +249,15 @@ class _Replay:
         free = (stretch.live[at] if at < len(stretch.live) else stretch.end) - address
         stretch.live.insert(at, address)
         nbytes = granted(requested, free, is_expandable=stretch.is_expandable, conf=self._conf)
-        self._recording.allocate(site, address, nbytes, stretch.block, address - start)
+        self.recording.allocate(site, address, nbytes, stretch.block, address - start)
 
-    def _forget(self, address: int) -> None:
-        if live := self._around(address)[1].live:
+    def _free(self, address: int) -> None:
+        if self.recording.free(address) is not None and (live := self._around(address)[1].live):
             del live[bisect_right(live, address) - 1]
+
+    def _release(self, address: int) -> None:
+        self._addresses.remove(address)
+        self.recording.release_block(self._stretches.pop(address).block)
 
 
 def _joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from memviz.core.timeline import BACKWARD, FORWARD, OPTIMIZER, Use
+from memviz.core.timeline import BACKWARD, FORWARD, LOADING, OPTIMIZER, Use
 from memviz.frameworks.recording import Site
 
 _MOST_FRAMES, _MOST_LETTERS = 1000, 300
@@ -15,7 +15,7 @@ _SIGNS = {
     # Where these are outermost, the engine has called them.
     r"(torch/autograd/function\.py apply|memviz/frameworks/torch/\S+ \S+)\Z": (BACKWARD, None),
     r"torch/(optim/|nn/utils/clip_grad|amp/grad_scaler\.py (step|unscale))": (OPTIMIZER, None),
-    r"torch/nn/modules/\w+\.py (_apply|__init__)|\.py from_pretrained": ("loading", Use.WEIGHT),
+    r"torch/nn/modules/\w+\.py (_apply|__init__)|\.py from_pretrained": (LOADING, Use.WEIGHT),
 }
 """The first that a stack shows gives its phase, and perhaps its role."""
 _LIBRARY = re.compile(r"(^|/)(torch|einops)/|contextlib\.py")

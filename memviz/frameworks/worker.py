@@ -194,6 +194,10 @@ def stream(
             child.end()
 
 
+def end_idle() -> None:
+    _idle.clear()
+
+
 def _kill(process: "subprocess.Popen[bytes]") -> None:
     if process.returncode is None:  # else its number may be another's by now
         _kill_family(process.pid)

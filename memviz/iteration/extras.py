@@ -108,6 +108,17 @@ def workspaces(graph: Graph, step: Timeline, clock: Clock) -> Iterator[Extra]:
                 yield Extra(name, nbytes, clock.first + at, clock.end, Use.WORKSPACE)
 
 
+def of_the_script(graph: Graph, step: Timeline, clock: Clock) -> Iterator[Extra]:
+    """What grows with the batch is left by the last iteration, as is all that ends with forward."""
+    phases = step.steps.phases
+    forward = int(np.count_nonzero(phases.codes == phases.codes[0]))
+    for each in graph.setup.held:
+        start = clock.second if each.tokens or each.ends_with_forward else 0
+        end = clock.second + forward if each.ends_with_forward else clock.end
+        if nbytes := each.bytes_at(graph.batch, graph.length):
+            yield Extra(each.name, nbytes, start, end, Use.OTHER, HELD)
+
+
 def of_a_planned_block(graph: Graph, step: Timeline, clock: Clock) -> Iterator[Extra]:
     """It hands its inputs to an executor, and that one's results to autograd, in copies."""
     if not (graph.is_block and step.steps.again.any()):

@@ -23,6 +23,7 @@ from memviz.iteration.extras import (
     Extra,
     loading,
     of_a_planned_block,
+    of_the_script,
     of_updates,
     workspaces,
 )
@@ -52,6 +53,7 @@ def iteration(graph: Graph, step: Timeline, is_result: Mask, room: int | None) -
         *workspaces(graph, step, clock),
         *(Extra(*part, 0, clock.end, Use.WORKSPACE) for part in on_the_cpu.items()),
         *of_a_planned_block(graph, step, clock),
+        *of_the_script(graph, step, clock),
         *of_updates(graph, clock),
     ]
     both = _joined(step.buffers, lasts, extras, clock)

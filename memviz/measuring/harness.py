@@ -19,7 +19,7 @@ from memviz.frameworks import dispatch
 from memviz.frameworks.trial import POOL, STEP, Trial
 from memviz.frameworks.worker import OutOfMemoryError, WorkerCrashError, WorkerTimeoutError
 from memviz.measuring.comparison import differences, first_not_finite
-from memviz.measuring.measurement import Measurement, Run, Status
+from memviz.measuring.measurement import Measurement, Status, Training
 from memviz.models import open_workload
 from memviz.simulation.profile import simulate
 from memviz.sizing.allowance import Allowance
@@ -228,11 +228,11 @@ class Bench:
                     self._noise = max(each.error or 0 for each in repeated)
         return replace(result, noise=self._noise)
 
-    def _run(self, plan: Plan, folder: Path, bar: Any) -> tuple[Run, dict[str, str]]:
+    def _run(self, plan: Plan, folder: Path, bar: Any) -> tuple[Training, dict[str, str]]:
         profile = simulate(self.graph, plan)
         part = POOL if profile.allocator == "pool" else STEP
         is_predicted = not self.graph.refusal
-        run = Run(
+        run = Training(
             plan=plan,
             recompute=profile.recompute,
             predicted=self.graph.resident | {part: profile.peak_bytes} if is_predicted else {},
@@ -263,7 +263,9 @@ class Bench:
         )
         return run, seen.versions
 
-    def _measurement(self, planned: Run, plain: Run, versions: dict[str, str]) -> Measurement:
+    def _measurement(
+        self, planned: Training, plain: Training, versions: dict[str, str]
+    ) -> Measurement:
         device, graph = self.trial.device, self.graph
         versions = versions | {"python": platform.python_version()}
         return Measurement(

@@ -29,7 +29,7 @@ _BEYOND_NOISE = 10
 
 
 @dataclass(frozen=True)
-class Run:
+class Training:
     """One configuration, trained in a fresh process. Unless it is `ok`, nothing is measured."""
 
     plan: Plan
@@ -132,8 +132,8 @@ class Measurement:
     """`cpu` or `cuda:N`."""
     device_name: str
     versions: dict[str, str]
-    planned: Run
-    plain: Run
+    planned: Training
+    plain: Training
     loss_error: float | None = None
     gradient_error: float | None = None
     weight_error: float | None = None
@@ -222,7 +222,7 @@ class Measurement:
         return planned / plain - 1 if planned and plain else None
 
     @property
-    def runs(self) -> dict[str, Run]:
+    def runs(self) -> dict[str, Training]:
         """The plain run, and the planned one if it is another."""
         same = self.planned.plan == self.plain.plan
         return {"plain": self.plain} | ({} if same else {"planned": self.planned})

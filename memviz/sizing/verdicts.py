@@ -81,11 +81,12 @@ class Verdict:
             f"Batch {graph.batch}{length} takes {format_size(needed)} where there is room for "
             f"{format_size(self.room)}. At its peak, in {when}: {', '.join(listed)}."
         )
-        remedies = "; ".join(self._remedies(phase))
+        remedies = "; ".join(self.remedies())
         logits = [] if phase == OPTIMIZER else remark_on_logits(self.profile)
         return [cause, *logits, *[f"What would help: {remedies}."] * bool(remedies)]
 
-    def _remedies(self, phase: str) -> Iterator[str]:
+    def remedies(self) -> Iterator[str]:
+        phase = self.iteration.steps.phases[self.iteration.peak_step]
         graph, parts = self.profile.graph, self.parts()
         for remedy, changed in self._other_loops():
             other = type(self)(

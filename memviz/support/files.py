@@ -32,7 +32,7 @@ _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
     b"<": "an HTML or XML page; if it was downloaded, fetch the raw file",
 }
-_RECORDS = ("graph", "plan", "measurement", "timeline")
+_RECORDS = ("graph", "plan", "measurement", "timeline", "run")
 _OWN_OUTPUTS = {
     **{kind: rb'\{\s*"format":\s*"memviz-%b"' % kind.encode() for kind in _RECORDS},
     "symbol file": rb'\{"nodes":\[\{"op":(?!.*"node_row_ptr")',  # MXNet's own have that key
@@ -74,6 +74,13 @@ def kind_of(content: bytes) -> str:
         if re.match(start, content, re.DOTALL):
             return kind
     return repr(content.partition(b"\n")[0])
+
+
+def kind_of_file(path: FilePath) -> str:
+    """Told from its start. Empty if it cannot be read."""
+    with suppress(OSError, EOFError, zlib.error), open(os.path.expanduser(path), "rb") as file:
+        return kind_of(_unzipped(file, 1000))
+    return ""
 
 
 def is_replaceable(path: FilePath, kind: str) -> bool:

@@ -6,6 +6,7 @@ import pandas as pd
 
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan
+from memviz.core.run import Run
 from memviz.core.timeline import Timeline
 from memviz.measuring.measurement import Measurement
 from memviz.models import trace
@@ -20,6 +21,7 @@ Timed = Planned | Timeline
 
 def profile_of(subject: object, plan: Plan | None = None) -> Profile:
     subject = trace(subject) if isinstance(subject, str) else subject
+    subject = subject.graph if isinstance(subject, Run) else subject
     subject = subject.profile if isinstance(subject, Fit) else subject
     if isinstance(subject, Profile):
         return subject if plan is None else simulate(subject.given, plan)
@@ -29,7 +31,7 @@ def profile_of(subject: object, plan: Plan | None = None) -> Profile:
 
 
 def timeline_of(subject: object) -> Timeline:
-    subject = subject.timeline or subject if isinstance(subject, Measurement) else subject
+    subject = subject.timeline or subject if isinstance(subject, Measurement | Run) else subject
     if not isinstance(subject, Timed):
         raise unexpected(subject, "a Profile or a Timeline")
     return subject if isinstance(subject, Timeline) else profile_of(subject).timeline

@@ -10,8 +10,8 @@ struct log standin_log;
 __attribute__((constructor)) static void read_card(void) {
     const char *words = getenv("MEMVIZ_STANDIN_CARD");
     if (words)
-        sscanf(words, "%d.%d %d %zu %zu %95[^\n]", &card.major, &card.minor, &card.multiprocessors,
-               &card.total_bytes, &card.context_bytes, card.name);
+        sscanf(words, "%d %d.%d %d %zu %zu %95[^\n]", &card.count, &card.major, &card.minor,
+               &card.multiprocessors, &card.total_bytes, &card.context_bytes, card.name);
 }
 
 int standin_unknown(const char *call) {
@@ -120,11 +120,12 @@ cudaError_t cudaDeviceGetPCIBusId(char *text, int length, int device) {
     snprintf(text, length, "0000:00:00.0");
     return 0;
 }
+/* Further cards can be counted, but belong to other ranks. */
 cudaError_t cudaSetDevice(int device) { return device ? cudaErrorInvalidDevice : 0; }
 cudaError_t cudaGetDevice(int *device) { *device = 0; return 0; }
 cudaError_t cudaGetDeviceCount(int *count) {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
-    *count = !visible || (*visible && *visible != '-');
+    *count = !visible || (*visible && *visible != '-') ? card.count : 0;
     return *count ? 0 : cudaErrorNoDevice;
 }
 cudaError_t cudaDriverGetVersion(int *version) { *version = CUDART_VERSION; return 0; }

@@ -2,6 +2,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include "standin.h"
 
@@ -23,9 +24,24 @@ static uintptr_t new_addresses(size_t size) {
     return __atomic_sub_fetch(&last_start, (size + PAGE - 1) / PAGE * PAGE, __ATOMIC_SEQ_CST);
 }
 
+static size_t free_bytes(void) {
+    size_t room = card.total_bytes - card.context_bytes;
+    return used < room ? room - used : 0;
+}
+
+/* A card that stretches still refuses once, so that the allocator gives back all that it can. */
+static int stretches_for(size_t size) {
+    static size_t most_used;
+    static int64_t refused_at = -1;
+    if (!standin_log.stretches) return 0;
+    if (used + size <= most_used) return 1;
+    if (refused_at != standin_log.launches) return refused_at = standin_log.launches, 0;
+    return most_used = used + size, 1;
+}
+
 static int take(size_t size) {
     pthread_mutex_lock(&lock);
-    int fits = size <= card.total_bytes - card.context_bytes - used;
+    int fits = size <= free_bytes() || stretches_for(size);
     used += fits ? size : 0;
     pthread_mutex_unlock(&lock);
     return fits;
@@ -64,7 +80,7 @@ cudaError_t cudaMalloc(void **at, size_t size) {
 }
 cudaError_t cudaFree(void *at) { give_back(find(&on_card, at, 1)); return 0; }
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
-    *total = card.total_bytes, *free = card.total_bytes - card.context_bytes - used;
+    *total = card.total_bytes, *free = free_bytes();
     return 0;
 }
 cudaError_t cudaGetSymbolAddress(void **at, const void *symbol) { *at = (void *)LOWEST; return 0; }
@@ -112,10 +128,17 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdevicep
     return 0;
 }
 
+/* Whole pages are given back to the system, so that saving a large model takes no memory. */
+static void zero(char *start, size_t size) {
+    size_t before = -(uintptr_t)start % 4096, pages = size < PAGE ? 0 : (size - before) / 4096 * 4096;
+    if (!pages || madvise(start + before, pages, MADV_DONTNEED)) before = pages = 0;
+    memset(start, 0, before), memset(start + before + pages, 0, size - before - pages);
+}
+
 /* What is read from the card is zero. Python learns of the read, and may know better. */
 cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind) {
     if (standin_is_on_card(to) || !size) return 0;
-    if (standin_is_on_card(from)) memset(to, 0, size), standin_log.reads++;
+    if (standin_is_on_card(from)) zero(to, size), standin_log.reads++;
     else memmove(to, from, size);
     return 0;
 }

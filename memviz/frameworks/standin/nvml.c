@@ -10,7 +10,7 @@ int nvmlInit_v2(void) { return 0; }
 int nvmlInitWithFlags(unsigned flags) { return 0; }
 int nvmlShutdown(void) { return 0; }
 const char *nvmlErrorString(int error) { return "Not Supported"; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = 1; return 0; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = card.count; return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) { *device = HANDLE; return 0; }
 int nvmlDeviceGetHandleByUUID(const char *uuid, void **device) { *device = HANDLE; return 0; }
 int nvmlDeviceGetHandleByPciBusId_v2(const char *bus, void **device) { *device = HANDLE; return 0; }
@@ -33,7 +33,7 @@ int nvmlDeviceGetCudaComputeCapability(void *device, int *major, int *minor) {
 /* As an idle card would show it: a process's context counts once that process has allocated. */
 int nvmlDeviceGetMemoryInfo(void *device, struct memory *memory) {
     size_t used = standin_used_bytes() ? standin_used_bytes() + card.context_bytes : 0;
-    *memory = (struct memory){card.total_bytes, card.total_bytes - used, used};
+    *memory = (struct memory){card.total_bytes, used < card.total_bytes ? card.total_bytes - used : 0, used};
     return 0;
 }
 int nvmlDeviceGetComputeRunningProcesses(void *device, unsigned *count, void *processes) {

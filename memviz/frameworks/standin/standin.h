@@ -9,14 +9,14 @@
 #define UUID "GPU-00000000-0000-0000-0000-000000000000"
 
 extern struct card {
-    int major, minor, multiprocessors;
+    int major, minor, multiprocessors, count;
     size_t total_bytes, context_bytes;
     char name[96];
 } card;
 
 /* What Python asks about: see `Log` in __init__.py. */
 extern struct log {
-    int64_t reads, launches, assumed;
+    int64_t reads, launches, assumed, stretches;
     const char *unknown_call;
 } standin_log;
 

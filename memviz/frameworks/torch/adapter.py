@@ -1,6 +1,7 @@
 """PyTorch, as the rest of memviz sees it."""
 
 import re
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from memviz.core.graph import Graph
 from memviz.core.plan import Plan
 from memviz.core.workload import Workload
 from memviz.frameworks.framework import Framework
+from memviz.frameworks.script.reports import Report
 from memviz.frameworks.torch import planned
 from memviz.frameworks.torch.measure import timing, training
 from memviz.frameworks.torch.model.step import ModuleStep
 from memviz.frameworks.torch.model.wrappers import module_and_method
+from memviz.frameworks.torch.script import recording
 from memviz.frameworks.torch.trace import tracing
 from memviz.frameworks.trial import Trainer, Trial
 from memviz.support.devices import Device
@@ -49,6 +52,9 @@ class PyTorch(Framework):
 
     def forward_seconds(self, workload: Workload, graph: Graph, trial: Trial) -> list[float]:
         return timing.forward_seconds(workload, graph.topology.keys, trial)
+
+    def watching(self, name: str) -> AbstractContextManager[Report]:
+        return recording.watching(name)
 
     def require_support(self, card: Device) -> None:
         if not torch.cuda.is_available():

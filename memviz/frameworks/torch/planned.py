@@ -31,11 +31,19 @@ def apply(model: Any, plan: Plan) -> Any:
             f"{type(module).__name__}."
         )
     _require_match(module, plan)
-    planned = _blank(_own_class(module), plan, frozenset(module._modules))
-    object.__setattr__(planned, "__dict__", vars(module))
-    if fsdp.is_unit(module):
-        private.share_fsdp_state(module, planned)
+    planned = sharing_state(_blank(_own_class(module), plan, frozenset(module._modules)), module)
     return getattr(planned, model.__name__) if module is not model else planned
+
+
+def sharing_state(blank: Any, module: Any) -> Any:
+    object.__setattr__(blank, "__dict__", vars(module))
+    if fsdp.is_unit(module):
+        private.share_fsdp_state(module, blank)
+    return blank
+
+
+def is_planned(module: Any) -> bool:
+    return hasattr(type(module), _PLAN)
 
 
 def plan_within(module: Any) -> frozenset[str]:

@@ -3,6 +3,8 @@
 Exported code has a few of its own, since it must run without memviz.
 """
 
+import inspect
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -10,6 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import wrapt
 from torch import _C
 from torch._C._profiler import _EventType
 from torch._library import custom_ops
@@ -26,12 +29,17 @@ without_current_mode = _python_dispatch._pop_mode_temporarily
 without_modes = _python_dispatch._disable_current_modes
 without_dispatch = _C._DisableTorchDispatch
 without_torch_function = _C.DisableTorchFunction
+with_torch_function = _C._EnableTorchFunction
 without_autocast = _C._DisableAutocast
 counting_versions = partial(_C._SetExcludeDispatchKeyGuard, _C.DispatchKey.ADInplaceOrView, False)
 operator_names = _C._dispatch_get_all_op_names
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 scoped_library = torch.library._scoped_library
 CUSTOM_OPERATORS = custom_ops.OPDEFS
+
+function_modes = torch.overrides._get_current_function_mode_stack
+push_function_mode = torch.overrides._push_mode
+pop_function_mode = torch.overrides._pop_mode
 
 # Tensors and storages.
 FakeTensor = fake_tensor.FakeTensor
@@ -86,10 +94,40 @@ KERNEL_SETTINGS = [
 EventType = _EventType
 record_memory_history = torch.cuda.memory._record_memory_history
 memory_snapshot = torch.cuda.memory._snapshot
+note_allocations = torch.cuda.memory._set_memory_metadata
+when_cuda_starts = torch.cuda._lazy_call
+ResetsPeak = _C, "_cuda_resetPeakMemoryStats"
+StartsProfiler = torch.autograd.profiler, "_prepare_profiler"
+stop_profiler = _C._autograd._disable_profiler
 
 
-def cuda_memory_stats() -> Any:
-    return _C._cuda_memoryStats(0)
+def start_profiler(*, with_operators: bool) -> None:
+    """Of the CPU's memory. `torch.profiler` has no way to leave the operators out."""
+    config = torch.autograd.profiler.profile(profile_memory=True).config()
+    cpu, scopes = {_C._profiler.ProfilerActivity.CPU}, _C._profiler.RecordScope
+    with patch.dict(os.environ, KINETO_LOG_LEVEL="6"):  # or it prints at every start and stop
+        _C._autograd._prepare_profiler(config, cpu)
+    _C._autograd._enable_profiler(config, cpu, set() if with_operators else {scopes.USER_SCOPE})
+
+
+def note_in_profile(name: str) -> None:
+    """Five times as quick as `record_function`."""
+    _C._autograd._record_function_with_args_exit(
+        _C._autograd._record_function_with_args_enter(name)
+    )
+
+
+def on_out_of_memory(observer: Callable[[int, int, int, int], object]) -> None:
+    """It is given the card's number, the request, and the card's size and free bytes."""
+    _C._cuda_attach_out_of_memory_observer(observer)
+
+
+def free_cublas_workspaces() -> None:
+    _C._cuda_clearCublasWorkspaces()
+
+
+def cuda_memory_stats(device: int = 0) -> Any:
+    return _C._cuda_memoryStats(device)
 
 
 def reset_cuda_peak() -> None:
@@ -124,11 +162,34 @@ def compiler_is_off() -> bool:
     return bool(eval_frame._stance.stance == "force_eager")
 
 
+def has_compiled() -> bool:
+    """Whether `torch.compile` has made a graph in this process."""
+    from torch._dynamo.utils import counters
+
+    return bool(counters["stats"]["unique_graphs"])
+
+
 def is_compiled(thing: Any) -> bool:
     """A module or a function. `torch.compiler.disable` wraps them in the same way."""
     calls = getattr(thing, "forward", thing), getattr(thing, "_compiled_call_impl", None)
     wrapped = (each for each in calls if hasattr(each, "_torchdynamo_orig_callable"))
     return any(not getattr(each, "_torchdynamo_disable", False) for each in wrapped)
+
+
+def with_fake_process_groups() -> None:
+    """From now on a group has no other ranks behind it, and its collectives send nothing."""
+    from torch.distributed import distributed_c10d as groups
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def made(make: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        given = inspect.signature(make).bind(*args, **kwargs).arguments
+        return make(**given | {"backend": groups.Backend("fake"), "device_id": None})
+
+    def met(_address: str, rank: int = -1, size: int = -1, **_: Any) -> Any:
+        yield FakeStore(), max(rank, 0), size if size > 0 else int(os.getenv("WORLD_SIZE", "1"))
+
+    groups.rendezvous = met
+    wrapt.wrap_function_wrapper(groups, "_new_process_group_helper", made)
 
 
 def share_fsdp_state(original: Any, twin: Any) -> None:

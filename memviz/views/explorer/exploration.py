@@ -38,7 +38,9 @@ _ONE_GESTURE_SECONDS = 1.0
 class Inspection:
     """Of a timeline, which has no plan to change."""
 
-    def __init__(self, timeline: Timeline, capacity: Size | None = None) -> None:
+    def __init__(self, timeline: Timeline, capacity: Size | None = None, summary: str = "") -> None:
+        self.summary = summary
+        """Of the run that it comes from."""
         self.subject, self.capacity, self.name = timeline, capacity, timeline.name
         self.set_look(Look())
 

@@ -39,6 +39,7 @@ def page_of(shown: Exploration | Inspection, progress: Progress) -> str:
 <style>{asset("explorer.css", "page.css")}</style>
 <body><main class="memviz">
 <h1>{escape(shown.name)}</h1>
+{panels.summary(shown.summary) if isinstance(shown, Inspection) else ""}
 <div id="timeline"></div>
 <form id="controls" hidden>
 <label>budget <input type="range" name="budget" min="0"></label><output name="caption"></output>

@@ -30,6 +30,10 @@ def progress(done: int, total: int, unit: str) -> str:
     return f'<progress value="{done}" max="{total}"></progress> {unit} {done} of {total}'
 
 
+def summary(lines: str) -> str:
+    return lines and f'<div class="memviz-summary tex2jax_ignore">{escape(lines)}</div>'
+
+
 def error_text(error: Exception) -> str:
     words = str(error) if isinstance(error, MemvizError) else f"{type(error).__name__}: {error}"
     return text(words, "memviz-bad")

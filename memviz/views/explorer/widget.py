@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from memviz import zoo
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan, as_plan
+from memviz.core.run import Run
 from memviz.core.timeline import Timeline
 from memviz.core.workload import Workload, parse_options
 from memviz.measuring.measurement import Measurement
@@ -24,7 +25,9 @@ from memviz.models import open_workload, trace_for
 from memviz.simulation.profile import Profile
 from memviz.sizing.capacity import Capacity
 from memviz.sizing.fitting import Fit
-from memviz.support.errors import LayoutWarning
+from memviz.sources import saved_run
+from memviz.support.cards import cards_named
+from memviz.support.errors import LayoutWarning, UsageError
 from memviz.support.files import FilePath, write_file
 from memviz.support.progress import Progress
 from memviz.support.units import Size
@@ -40,6 +43,7 @@ from memviz.views.explorer.state import Look
 from memviz.views.plot.frame import SIZE
 from memviz.views.plot.style import styled
 
+_TABS = ("Plan its step", "The whole run")
 Shown = TypeVar("Shown", Exploration, Inspection)
 
 
@@ -55,6 +59,7 @@ def explore(
     """Sliders and a timeline for a graph, a profile, a fit, or anything that `trace` takes.
 
     A `Timeline`, such as a snapshot, has no plan to change, and so comes without the sliders.
+    A `Run`, or its file, gives both: the sliders for its step, and its own timeline.
 
     Its buttons save to `folder`. Only a model, or a graph of the zoo, can be measured from it.
     """
@@ -66,9 +71,44 @@ def explore(
         model, plan = model.given, plan or model.plan
     caller = inspect.currentframe()
     variables = caller.f_back.f_globals if caller and caller.f_back else {}
+    if isinstance(model := saved_run(model) or model, Run):
+        return _of_run(model, plan, capacity, folder, options, variables)
     if isinstance(model, Timeline):
         return Viewer(Inspection(model, capacity), Sources(variables, _namer(model.name, folder)))
+    return _of_step(model, inputs, plan, capacity, folder, options, variables)
 
+
+def _of_run(
+    run: Run,
+    plan: Plan | FilePath | None,
+    capacity: Size | None,
+    folder: FilePath,
+    options: dict[str, Any],
+    variables: dict[str, Any],
+) -> "Explorer | Viewer":
+    """The sliders for its step, with the whole run behind a tab."""
+    if run.timeline is None:
+        raise UsageError(f"There is nothing to show of {run.name}. {run.problem}")
+    is_known = len(cards_named(run.gpu)) == 1
+    capacity = capacity or (run.gpu if is_known else run.room_bytes)
+    shown = Inspection(run.timeline, capacity, repr(run))
+    whole = Viewer(shown, Sources(variables, _namer(run.name, folder)))
+    if not run.graphs:
+        return whole
+    explorer = _of_step(run.graph, None, plan, capacity, folder, options, variables)
+    explorer.show_beside(whole)
+    return explorer
+
+
+def _of_step(
+    model: Any,
+    inputs: Any,
+    plan: Plan | FilePath | None,
+    capacity: Size | None,
+    folder: FilePath,
+    options: dict[str, Any],
+    variables: dict[str, Any],
+) -> "Explorer":
     given = None if plan is None else as_plan(plan)
     card = Capacity.of(capacity).card if capacity else None
     graph = trace_for(model, inputs, options, plan=given, card=card)
@@ -227,6 +267,10 @@ class _Shell(widgets.VBox, Generic[Shown]):  # type: ignore[misc]
 
 
 class Viewer(_Shell[Inspection]):
+    def _rows(self) -> list[Any]:
+        said = self._shown.summary
+        return [widgets.HTML(panels.summary(said))] * bool(said) + super()._rows()
+
     @property
     def timeline(self) -> Timeline:
         return self._shown.subject
@@ -245,6 +289,12 @@ class Explorer(_Shell[Exploration]):
         super().__init__(exploration, sources)
         self.canvas.on_msg(self._on_canvas)
         self._show_controls()
+        self.run: Viewer | None = None
+
+    def show_beside(self, run: Viewer) -> None:
+        """The run that the step was taken from. Its summary stands above both."""
+        tabs = widgets.Tab([widgets.VBox(self.children), run], titles=_TABS)
+        self.run, self.children, run.children = run, [run.children[0], tabs], run.children[1:]
 
     @property
     def plan(self) -> Plan:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from memviz.core.timeline import BACKWARD, FORWARD, OPTIMIZER, Timeline
 from memviz.core.topology import NOBODY, Integers
-from memviz.measuring.measurement import Measurement, Run
+from memviz.measuring.measurement import Measurement, Training
 from memviz.simulation.profile import Profile
 from memviz.support.errors import UsageError
 from memviz.support.units import format_size
@@ -25,7 +25,7 @@ _BANDS = (Band(FORWARD, 0, 35), Band(BACKWARD, 35, 85), Band(OPTIMIZER, 85, 100)
 
 @styled()
 def overlay(
-    measured: Measurement | Run | Timeline,
+    measured: Measurement | Training | Timeline,
     predicted: Profile | Timeline | None = None,
     *,
     ax: Axes | None = None,
@@ -68,7 +68,7 @@ def overlay(
 
 
 def _pair(measured: object, predicted: object) -> tuple[Timeline, Timeline]:
-    if isinstance(run := getattr(measured, "planned", measured), Run):
+    if isinstance(run := getattr(measured, "planned", measured), Training):
         if run.timeline is None:
             raise UsageError(
                 f"This run has no timeline. {run.problem or 'Only PyTorch runs record one.'}"

@@ -9,7 +9,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from numbers import Number
@@ -64,7 +64,7 @@ class HostValues:
             call = OperatorCall(operator, operators.traits_of(operator), args, kwargs, None)
             targets = operators.changed_by(call)
             sources, seed = self._sources(call, targets), _seed(call)
-            results = kernel.call_boxed(keys, *args, **kwargs)
+            results = self._launched(partial(kernel.call_boxed, keys, *args, **kwargs))
             written = [each for each in (*targets, *tensors_in(results)) if each.is_cuda]
             for tensor in written:
                 self._contents.pop(_address(tensor), None)
@@ -73,7 +73,15 @@ class HostValues:
                 with suppress(RuntimeError, IndexError), _as_on_the_host(seed):
                     results = self._computed(call._replace(results=results), targets, sources)
                     self._log.reads = reads  # they are answered
-            return results
+                    return results
+            return self._without_values(call._replace(results=results), written, reads)
+
+    def _launched(self, kernel: Callable[[], Any]) -> Any:
+        return kernel()
+
+    def _without_values(self, call: OperatorCall, written: list[Any], reads: int) -> Any:
+        """The results of a call that the host cannot repeat. The log had `reads` before it."""
+        return call.results
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -117,11 +125,11 @@ class HostValues:
         targets = [each for each in targets if each.is_cuda]
         for tensor in targets:
             size, old = tensor.untyped_storage().nbytes(), sources.get(_address(tensor))
-            sources[_address(tensor)] = _blank(size) if old is None else old.clone()
+            sources[_address(tensor)] = blank(size) if old is None else old.clone()
 
         def on_host(value: Any) -> Any:
             if isinstance(value, torch.Tensor) and value.is_cuda:
-                return Layout.of(value).over(sources.get(_address(value), _blank(0)))
+                return Layout.of(value).over(sources.get(_address(value), blank(0)))
             return {torch.device: _CPU, torch.Generator: None}.get(type(value), value)
 
         args, kwargs = pytree.tree_map(on_host, (call.args, call.kwargs))
@@ -139,7 +147,7 @@ class HostValues:
                 result.copy_(values)
             elif result.numel():
                 size, storage = result.untyped_storage().nbytes(), sources.get(_address(result))
-                storage = _blank(size) if storage is None or storage.nbytes() < size else storage
+                storage = blank(size) if storage is None or storage.nbytes() < size else storage
                 if not call.traits.leaves_blank:
                     Layout.of(result).over(storage).copy_(values.clone())
                 self._remember(result, storage, is_fill=is_fill)
@@ -199,7 +207,7 @@ def _may_have_values(tensor: Any) -> bool:
     return bool(tensor.nbytes <= most and tensor.untyped_storage().nbytes() <= most)
 
 
-def _blank(nbytes: int) -> Any:
+def blank(nbytes: int) -> Any:
     return torch.zeros(nbytes, dtype=torch.uint8, device=_CPU).untyped_storage()
 
 

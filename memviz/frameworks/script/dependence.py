@@ -1,0 +1,271 @@
+"""Whether the work on a card hangs on a value that the script has just read, told from its source.
+
+Nearly every script reads its loss, and only prints it. So the value is followed through
+assignments, returns and the user's own functions, until it guards some work or gives it a size.
+"""
+
+import ast
+import builtins
+import inspect
+import linecache
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from itertools import islice
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from memviz.frameworks.script.frames import is_users, variables_of
+
+CLEAN, VALUE, SIZE = range(3)
+"""How much of an expression hangs on the read: nothing, its value, or its size too."""
+
+_DEEPEST = 3
+_MAKES = re.compile(r"(new_)?(empty|zeros|ones|full)|rand(n|int|perm)?|a?range|linspace|eye|Subset")
+_RESIZES = re.compile(r"view|reshape|repeat\w*|tile|expand|narrow|split|chunk|topk|pad|interpolate")
+_COUNTS = re.compile("(flat)?nonzero|argwhere|where|unique|set")
+"""The size of the result follows from the values of the arguments."""
+_ONLY_LOOKS = re.compile(r"shape|size|ndim|dtype|device|numel|len")
+_MOVES = re.compile("cuda|to")
+_IDLE = re.compile(
+    r"save\w*|is\w+|no_grad|tensor|as_tensor|item|tolist|cpu|numpy|detach|state_dict|train|eval"
+    r"|log(_dict|ger)?|print|zero_grad|barrier|synchronize|empty_cache|warn\w*"
+)
+_OF_FINITENESS = re.compile(r"(?i)isnan|isinf|isfinite")
+_OF_MEMORY = re.compile(r"(?i)out.?of.?memory|(\b|_)oom|reduce_batch_size")
+_TRAINS = re.compile(r"\.(backward|step)\(")
+
+Scope = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def steers(frames: Iterable[FrameType], level: int, *, in_model: bool) -> bool:
+    """The first frame has made the read, and the others are its callers."""
+    for frame in islice(frames, _DEEPEST):
+        scope, origin = _place(frame.f_code, frame.f_lasti)
+        if scope is None:
+            return in_model
+        with variables_of(frame) as own:
+            flow = _Flow(scope, frame.f_globals | own, dict.fromkeys(origin, level), in_model)
+            if flow.steers():
+                return True
+            if not (level := flow.returned()):
+                break
+    return False
+
+
+def expects_a_shortage(frames: Iterable[FrameType]) -> bool:
+    """Whether one of these calls is within a `try` that is made for running out of memory."""
+    for frame in frames:
+        scope = _scope_of(frame.f_code, frame.f_lineno)
+        for node in _within(scope.body if scope else ()):
+            is_try = isinstance(node, ast.Try) and node.handlers
+            if is_try and node.lineno <= frame.f_lineno < node.handlers[0].lineno:
+                if any(_OF_MEMORY.search(ast.unparse(each)) for each in node.handlers):
+                    return True
+    return False
+
+
+@cache
+def _parsed(path: str) -> ast.Module | None:
+    try:
+        return ast.parse(source) if (source := "".join(linecache.getlines(path))) else None
+    except SyntaxError:
+        return None
+
+
+def _scope_of(code: CodeType, line: int) -> Scope | None:
+    tree = _parsed(code.co_filename)
+    kinds = ast.FunctionDef | ast.AsyncFunctionDef
+    functions = (each for each in ast.walk(tree) if isinstance(each, kinds)) if tree else ()
+    around = [each for each in functions if each.lineno <= line <= (each.end_lineno or 0)]
+    return around[-1] if around else tree
+
+
+def _place(code: CodeType, instruction: int) -> tuple[Scope | None, list[ast.AST]]:
+    """The function that is running, and the expression in it."""
+    span = next(islice(code.co_positions(), instruction // 2, None))
+    if span[0] is None or (scope := _scope_of(code, span[0])) is None:
+        return None, []
+    nodes = [each for each in ast.walk(scope) if isinstance(each, ast.expr | ast.stmt)]
+    ending = [e for e in nodes if (e.end_lineno, e.end_col_offset) == (span[1], span[3])]
+    exact = [each for each in ending if (each.lineno, each.col_offset) == (span[0], span[2])]
+    found = exact or [each for each in nodes if each.lineno == span[0]]
+    return scope, [getattr(each, "test", each) for each in found]
+
+
+def _within(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """But not within other functions, or within what only reports an error."""
+    for node in nodes:
+        if not isinstance(node, Scope | ast.ClassDef | ast.Raise | ast.Assert):
+            yield node
+            yield from _within(ast.iter_child_nodes(node))
+
+
+def _called(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
+class _Flow:
+    """Within one function, whatever the order of its lines."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        variables: Mapping[str, Any],
+        levels: dict[Any, int],
+        in_model: bool,
+        depth: int = 0,
+    ) -> None:
+        """`levels` are by node, or by a variable's name."""
+        self._variables, self._levels = variables, levels
+        self._in_model, self._depth = in_model, depth
+        self._nodes = list(_within(scope.body))
+        while any(list(map(self._spread, self._nodes))):
+            pass
+
+    def steers(self) -> bool:
+        return any(self._guards_work(each) or self._sizes_work(each) for each in self._nodes)
+
+    def returned(self) -> int:
+        returns = (each for each in self._nodes if isinstance(each, ast.Return | ast.Yield))
+        return max((self._level(each.value) for each in returns), default=CLEAN)
+
+    def _level(self, node: ast.AST | None) -> int:
+        if node in self._levels:
+            return self._levels[node]
+        match node:
+            case None | ast.JoinedStr() | ast.Lambda():
+                return CLEAN
+            case ast.Name(id=name):
+                return self._levels.get(name, CLEAN)
+            case ast.Attribute(value=owner, attr=name):
+                own = self._levels.get(ast.unparse(node), CLEAN)
+                return own or self._level(owner) // (SIZE if _ONLY_LOOKS.fullmatch(name) else 1)
+            case ast.Subscript(value=whole, slice=index):
+                return SIZE if self._level(index) else self._level(whole)
+            case ast.Call(args=args, keywords=keywords):
+                given = [self._level(each) for each in (*args, *keywords)]
+                name, owner = _called(node), self._value(getattr(node.func, "value", node))
+                sizes = given[isinstance(owner, ModuleType) :]  # torch.topk(x, k), or x.topk(k)
+                is_sized = (_MAKES.fullmatch(name) and any(given)) or (
+                    _RESIZES.fullmatch(name) and any(sizes)
+                )
+                if is_sized or (_COUNTS.fullmatch(name) and len(args) < 2 and any(given)):
+                    return SIZE
+                if _ONLY_LOOKS.fullmatch(name):
+                    return max([self._level(node.func), *(each // SIZE for each in given)])
+            case ast.comprehension(ifs=tests) if any(map(self._level, tests)):
+                return SIZE
+        return max(map(self._level, ast.iter_child_nodes(node)), default=CLEAN)
+
+    def _spread(self, node: ast.AST) -> bool:
+        """Whether that has raised the level of a variable."""
+        match node:
+            case ast.Assign(targets=targets, value=value):
+                return self._raise(targets, self._level(value))
+            case ast.AugAssign() | ast.AnnAssign() | ast.NamedExpr():
+                return self._raise([node.target], self._level(node.value))
+            case ast.For(target=target, iter=items) | ast.comprehension(target=target, iter=items):
+                return self._raise([target], min(self._level(items), VALUE))
+            case ast.If(test=test) if self._level(test) and not _is_plain(node):
+                parts = _within([*node.body, *node.orelse])
+                stored = [e for e in parts if isinstance(getattr(e, "ctx", None), ast.Store)]
+                return self._raise(stored, VALUE)
+        return False
+
+    def _raise(self, targets: Iterable[ast.AST], level: int) -> bool:
+        parts = (part for each in targets for part in getattr(each, "elts", [each]))
+        names = (ast.unparse(e) for e in parts if level and isinstance(e, ast.Name | ast.Attribute))
+        lower = [name for name in names if self._levels.get(name, CLEAN) < level]
+        self._levels.update(dict.fromkeys(lower, level))
+        return bool(lower)
+
+    def _guards_work(self, node: ast.AST) -> bool:
+        match node:
+            case ast.If() | ast.While() | ast.IfExp() if self._level(node.test):
+                parts = [each for each in ast.iter_child_nodes(node) if each is not node.test]
+            case ast.For() if self._level(node.iter) == SIZE:
+                parts = list(node.body)
+            case _:
+                return False
+        leaves = ast.Return | ast.Break | ast.Continue
+        return not _is_plain(node) and any(
+            self._works(each) or (self._in_model and isinstance(each, leaves))
+            for each in _within(parts)
+        )
+
+    def _sizes_work(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
+            is_on_card = getattr(self._value(node.value), "is_cuda", False) is True
+            return is_on_card and bool(self._level(node.slice))
+        if isinstance(node, ast.Call) and (inner := self._inside(node)):
+            return inner.steers()
+        return isinstance(node, ast.Call | ast.BinOp) and (
+            self._works(node) and self._level(node) == SIZE
+        )
+
+    def _works(self, node: ast.AST) -> bool:
+        """Whether it may allocate on the card."""
+        if isinstance(node, ast.BinOp):
+            operands = map(self._value, (node.left, node.right))
+            return isinstance(node.op, ast.MatMult) or any(map(_is_large, operands))
+        if not isinstance(node, ast.Call) or _IDLE.fullmatch(name := _called(node)):
+            return False
+        callee, owner = self._value(node.func), self._value(getattr(node.func, "value", node))
+        if _MOVES.fullmatch(name) or hasattr(callee, "forward") or _is_large(owner):
+            return True
+        if isinstance(owner, ModuleType):
+            is_placed = any(each.arg == "device" for each in node.keywords)
+            if owner.__name__.partition(".")[0] == "torch":
+                return (
+                    is_placed or self._in_model or any(_is_large(self._value(e)) for e in node.args)
+                )
+        if inner := self._inside(node, always=True):
+            return any(map(inner._works, inner._nodes))
+        # What has no value yet may be a layer.
+        is_unset = callee is None and isinstance(node.func, ast.Name | ast.Subscript)
+        return is_unset and self._in_model and not hasattr(builtins, name)
+
+    def _inside(self, call: ast.Call, *, always: bool = False) -> "_Flow | None":
+        """The flow within a function of the user's own, if the value is passed to it."""
+        given = [self._level(each) for each in call.args]
+        named = {each.arg: self._level(each) for each in call.keywords}
+        callee = self._value(call.func)
+        function = inspect.unwrap(getattr(callee, "__func__", callee))
+        if not (always or any(given) or any(named.values())) or self._depth == _DEEPEST:
+            return None
+        if not (isinstance(function, FunctionType) and is_users(function.__code__.co_filename)):
+            return None
+        code = function.__code__
+        scope = _scope_of(code, max(line or 0 for _, _, line in code.co_lines()))
+        names = code.co_varnames[inspect.ismethod(callee) : code.co_argcount]
+        values = dict(zip(names, map(self._value, call.args), strict=False))
+        values |= {code.co_varnames[0]: callee.__self__} if inspect.ismethod(callee) else {}
+        levels = dict(zip(names, given, strict=False)) | named
+        variables = function.__globals__ | values
+        return scope and _Flow(scope, variables, levels, self._in_model, self._depth + 1)
+
+    def _value(self, node: ast.AST) -> Any:
+        """Of a name, with its attributes. For an item it is that of the whole."""
+        match node:
+            case ast.Name(id=name):
+                return self._variables.get(name)
+            case ast.Attribute(value=owner, attr=name):
+                whole = self._value(owner)
+                is_computed = isinstance(inspect.getattr_static(whole, name, None), property)
+                return None if is_computed or whole is None else getattr(whole, name, None)
+            case ast.Subscript(value=whole):
+                return self._value(whole)
+        return None
+
+
+def _is_large(value: Any) -> bool:
+    """A tensor on the card, of more than one number."""
+    return getattr(value, "is_cuda", False) is True and value.ndim > 0
+
+
+def _is_plain(branch: Any) -> bool:
+    """Its worst case is known: all values are finite, and no step is skipped."""
+    test = getattr(branch, "test", None)
+    is_of_finiteness = test is not None and _OF_FINITENESS.search(ast.unparse(test))
+    return bool(is_of_finiteness or _TRAINS.search(ast.unparse(branch)))

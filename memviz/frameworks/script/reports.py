@@ -1,0 +1,57 @@
+"""What memviz asks of a script's process, and what that answers."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from memviz.core.graph import Graph
+from memviz.core.plan import Plan
+from memviz.core.timeline import Timeline
+
+STEADY = "steady"
+REQUEST, REPORT, STOPPED = "request", "report", "stopped"
+"""Files in the folder that the two share. A report's name ends in its process's number."""
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    steps: int | str | None = None
+    plan: Plan | None = None
+    gpu: str | None = None
+    """The card that is stood in for."""
+    cards: int = 1
+
+
+class Shortage(NamedTuple):
+    """A request that the card has refused."""
+
+    where: str
+    phase: str
+    step: int
+    asked_bytes: int
+    allocated_bytes: int
+    reserved_bytes: int
+
+
+@dataclass
+class Report:
+    timeline: Timeline | None = None
+    gpu: str = ""
+    room_bytes: int | None = None
+    steps: int = 0
+    shortage: Shortage | None = None
+    """The one that the script has not got over."""
+    went_on: bool = False
+    """Past that shortage, on a stand-in that grew."""
+    doubts: dict[str, None] = field(default_factory=dict)
+    """Sentences, each of which rules out a verdict."""
+    worst_cases: dict[str, None] = field(default_factory=dict)
+    """The lines at which a mask was taken to select everything."""
+    remarks: dict[str, None] = field(default_factory=dict)
+    graphs: dict[str, Graph] = field(default_factory=dict)
+    untraced: dict[str, str] = field(default_factory=dict)
+    has_worked: bool = False
+    """It has called a module on the card, or gone backward."""
+    is_compiled: bool = False
+    refusal: str = ""
+    """Why the plan could not be put on the script's model."""

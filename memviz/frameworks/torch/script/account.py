@@ -1,0 +1,248 @@
+"""What is made of all that a `Watch` sees: laps, graphs, and at last the Report."""
+
+import _thread
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from memviz.core.timeline import BACKWARD, LOADING, OPTIMIZER
+from memviz.frameworks import standin
+from memviz.frameworks.script.frames import users_line
+from memviz.frameworks.script.reports import Report, Request, Shortage
+from memviz.frameworks.torch import private
+from memviz.frameworks.torch.script.laps import Laps
+from memviz.frameworks.torch.script.meters import CardMeter, HostMeter
+from memviz.frameworks.torch.script.networks import Network, Networks
+from memviz.support.errors import MemvizError
+
+_LEAST_STEPS, _MOST_STEPS = 3, 20
+_MANY_PASSES = 4
+"""With so many to a step, two steps show all that three would."""
+_MOST_GRAPHS = 4
+_LONGEST_LAP = 10
+"""In seconds."""
+_GRAPHS = "memviz.frameworks.torch.script.graphs"
+"""It brings the whole tracer, which a process that trains nothing can do without."""
+
+
+class Account:
+    def __init__(self, request: Request, *, from_now: bool = False) -> None:
+        """`from_now` is for a process that has a past, and goes on afterwards."""
+        self.request, self._from_now = request, from_now
+        self.report, self.networks, self.patches = Report(), Networks(), ExitStack()
+        self.laps: Laps | None = None
+        self.phase, self.line, self.awaits_backward = LOADING, "", False
+        self.is_paused, self.is_early, self.is_steady = False, True, False
+        self.shortages = 0
+        """Since the last step."""
+        self.listener: Callable[[str], None] = lambda event: None
+        """Is told of each "call" of a network, each "step" and each "shortage"."""
+        self._passes, self._lap_count, self._is_closed = 0, 0, False
+        self._thread = threading.get_ident()
+        private.when_cuda_starts(self._use_the_card)
+        if not (self.laps or request.gpu or torch.cuda.device_count()):
+            self._use(HostMeter())
+        self._end_long_laps()
+
+    @property
+    def device(self) -> str:
+        return self.laps.meter.kind if self.laps else "cpu"
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For our own work, which the hooks and the script's modes must not see."""
+        before, self.is_paused = self.is_paused, True
+        try:
+            with private.without_torch_function():
+                yield
+        finally:
+            self.is_paused = before
+
+    def mark(self, phase: str, path: str = "") -> None:
+        if self.laps and not self._is_closed:
+            line = users_line() if path and self.device == "cpu" else ""
+            self.laps.meter.mark(phase, path, line or self.line)
+
+    def begin_call(self, module: Any, network: Network | None) -> None:
+        self.line = users_line()
+        if network and (weight := next(module.parameters(), None)) is not None:
+            self.report.has_worked |= weight.is_cuda
+            self._follow(weight.device, network.name)
+            self.listener("call")
+
+    def end_backward(self) -> None:
+        self._passes, self.report.has_worked = self._passes + 1, True
+        self.got_through(BACKWARD)
+        if not self.networks.optimizers and not self._from_now:  # it updates its weights by hand
+            self.end_step(None)
+
+    def end_step(self, optimizer: Any) -> None:
+        self.report.steps += 1
+        self.got_through(OPTIMIZER)
+        self.shortages = 0
+        if self.laps:
+            self.end_lap(is_step=True)
+            for network in self.networks.all if self.is_early else ():
+                if optimizer is None or optimizer in self.networks.optimizers_of(network):
+                    network.last_step = len(self.laps.meter.recording)
+            self.is_steady = self.is_steady or self._has_settled(self.laps)
+        if self.is_early and (self.is_steady or self.report.steps >= _MOST_STEPS):
+            self.is_early = False
+            if self.laps:
+                self.laps.is_early = False
+        self._passes = 0
+        self.listener("step")
+        if not self.is_early and self.request.steps is None:
+            self.trace_the_trained()
+
+    def end_lap(self, **options: Any) -> Any:
+        assert self.laps
+        self._lap_count += 1
+        with self.paused():
+            return self.laps.end_lap(**options)
+
+    def got_through(self, *phases: str) -> None:
+        shortage = self.report.shortage
+        if shortage and shortage.phase in phases and not self.report.went_on:
+            self.report.shortage = None
+            said = f"It ran out of memory at {shortage.where}, and went on."
+            self.report.remarks[said] = None
+
+    def note_shortage(self, asked: int) -> None:
+        if not (self.report.went_on or self._is_closed):
+            held = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+            where, step = users_line() or self.line, self.report.steps + 1
+            self.report.shortage = Shortage(where, self.phase, step, asked, *held)
+            self.shortages += 1
+
+    def trace_the_trained(self) -> None:
+        if self.laps and any(each.last_step and each.largest for each in self.networks.all):
+            self.end_lap(meanwhile=self._trace)
+
+    def close(self) -> Report:
+        report, laps = self.report, self.laps
+        self._is_closed = self.is_paused = True
+        self.patches.close()
+        if laps is None:
+            return report
+        report.timeline = laps.close(self.request.name, frees_workspaces=not self._from_now)
+        self._trace(is_over=True)
+        for network in self.networks.all if report.timeline else ():
+            if graph := report.graphs.get(network.name):
+                within = import_module(_GRAPHS).within
+                report.graphs[network.name] = within(graph, report.timeline, network.last_step)
+        report.is_compiled = private.has_compiled()
+        if log := standin.log():
+            if sizes := log.assumed_sizes():
+                report.remarks[f"Assumed, since only a card knows it: {'; '.join(sizes)}."] = None
+        return report
+
+    def abandon(self) -> None:
+        """In a forked process, such as a loader's worker."""
+        self._is_closed = self.is_paused = True
+        if self.laps and self.device == "cpu":
+            self.laps.meter.close()
+        self.laps = None
+
+    def _has_settled(self, laps: Laps) -> bool:
+        """Every optimizer has its state, and a round of their steps has added nothing."""
+        counts = list(self.networks.optimizers.values()) or [self.report.steps]
+        each_round = round(self.report.steps / max(min(counts), 1))
+        if min(counts) < 2 or not laps.has_stopped_growing(each_round):
+            return False
+        if any(len(each.sizes) > 1 for each in self.networks.all):
+            return self.report.steps >= _MOST_STEPS // 2 and laps.has_same_peak(each_round)
+        return self._passes >= _MANY_PASSES or (
+            min(counts) >= _LEAST_STEPS and laps.has_same_peak(each_round)
+        )
+
+    def _trace(self, *, is_over: bool = False) -> None:
+        seen = [e for e in self.networks.all if e.largest or (e.open and is_over)]
+        seen = [e for e in seen if e.last_step or (is_over and not self.report.steps)]
+        seen.sort(key=lambda each: -sum(map(torch.numel, each.trained())))
+        for network in seen:
+            try:
+                if len(self.report.graphs) >= _MOST_GRAPHS:
+                    raise MemvizError(f"Only {_MOST_GRAPHS} networks of a script are traced.")
+                optimizers = self.networks.optimizers_of(network)
+                with private.with_torch_function():
+                    self.report.graphs[network.name] = import_module(_GRAPHS).traced(
+                        network, optimizers, self.device, self.request.gpu
+                    )
+            except Exception as error:  # the script must not fail for our sake
+                self.report.untraced[network.name] = f"{network.name}: {error}"
+            network.is_traced, network.largest, network.open = True, None, None
+
+    def _follow(self, device: Any, name: str) -> None:
+        if device.type == "cpu" and not (self.laps or self.request.gpu):
+            self._use(HostMeter())
+        elif device.type == "cuda" and self.laps and isinstance(self.laps.meter, CardMeter):
+            meter = self.laps.meter
+            meter.index = device.index if meter.index is None else meter.index
+            if device.index != meter.index:
+                self.report.remarks[f"Only cuda:{meter.index} is shown."] = None
+        elif device.type not in ("cpu", "meta"):
+            self.report.doubts[f"{name} is on {device.type}, which memviz cannot watch."] = None
+
+    def _use(self, meter: CardMeter | HostMeter) -> None:
+        if self.laps:
+            self.laps.meter.close()
+        self.laps = Laps(meter, lambda: self.networks.known(meter.kind))
+        if meter.kind == "cpu":
+            start = getattr(*private.StartsProfiler)
+
+            def give_way(*args: Any, **kwargs: Any) -> Any:
+                self._give_way(meter)
+                return start(*args, **kwargs)
+
+            self.patches.enter_context(patch.object(*private.StartsProfiler, give_way))
+
+    def _give_way(self, meter: Any) -> None:
+        """There is one profiler, and the script's own use of it goes first."""
+        if self.laps and self.laps.meter is meter and not meter.has_given_way:
+            self.end_lap(meanwhile=lambda: setattr(meter, "has_given_way", True))
+            said = f"The script starts a profiler at {users_line()}, and nothing later is recorded."
+            self.report.doubts[said] = None
+
+    def _use_the_card(self) -> None:
+        if self._is_closed or (self._from_now and self.laps and self.networks.all):
+            return
+        self._use(CardMeter(self.patches, from_now=self._from_now))
+        private.on_out_of_memory(_weakly(self))
+        free, _ = torch.cuda.mem_get_info()
+        self.report.room_bytes = free + torch.cuda.memory_reserved()
+        self.report.gpu = self.request.gpu or torch.cuda.get_device_name()
+
+    def _end_long_laps(self) -> None:
+        """A lap ends only in the script's thread, so a clock interrupts that as a signal would."""
+        number = getattr(signal, "SIGURG", None) or signal.SIGBREAK  # type: ignore[attr-defined]
+        is_over = threading.Event()
+
+        def end(*_: Any) -> None:
+            if self.laps and not self.is_paused and private.current_backward() < 0:
+                with private.without_modes():
+                    self.end_lap()
+
+        def tick() -> None:
+            seen = self._lap_count
+            while not is_over.wait(_LONGEST_LAP):
+                if seen == (seen := self._lap_count):
+                    _thread.interrupt_main(number)
+
+        with suppress(ValueError):  # this is not the main thread
+            self.patches.callback(signal.signal, number, signal.signal(number, end))
+            self.patches.callback(is_over.set)
+            threading.Thread(target=tick, daemon=True).start()
+
+
+def _weakly(account: Account) -> Callable[..., None]:
+    """PyTorch keeps an observer for good."""
+    reference = weakref.ref(account)
+    return lambda _card, asked, *_: (own := reference()) and own.note_shortage(asked)

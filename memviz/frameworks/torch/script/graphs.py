@@ -1,0 +1,167 @@
+"""From what was seen of a network's steps to its Graph."""
+
+import inspect
+import warnings
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from msgspec import structs
+
+from memviz.core.graph import Graph
+from memviz.core.setup import Held
+from memviz.core.sharding import DDP
+from memviz.core.timeline import BACKWARD, FORWARD, OPTIMIZER, Timeline, Use
+from memviz.core.workload import Workload
+from memviz.frameworks import dispatch
+from memviz.frameworks.torch.model.scope import inner_plans_off
+from memviz.frameworks.torch.model.wrappers import module_and_method, unwrapped
+from memviz.frameworks.torch.script.networks import Network, Pass
+from memviz.simulation.profile import simulate
+from memviz.support.errors import ModelError
+from memviz.support.units import format_size
+
+_NOTABLE_SHARE, _TOLERANCE = 0.002, 0.03
+
+
+def traced(network: Network, optimizers: list[Any], device: str, gpu: str | None) -> Graph:
+    seen = network.largest or network.open
+    assert seen is not None
+    module, method = module_and_method(seen.model)
+    if any(type(each).__name__ == "FullyShardedDataParallel" for each in module.modules()):
+        raise ModelError('FSDP 1 hides its weights. Trace the model itself, with sharding="fsdp".')
+    inner = unwrapped(module)
+    options = {
+        "name": network.name,
+        "device": device,
+        "gpu": gpu,
+        "autocast": seen.autocast or "none",
+        "accumulate": network.accumulates,
+        "keep_output": seen.keep_output,
+        "optimizer": _maker(optimizers, inner) if optimizers else "sgd",
+    }
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        options |= {"sharding": DDP, "cards": module.process_group.size()}
+    model = getattr(inner, method) if method else inner
+    workload = Workload(model, _arguments(getattr(inner, method or "forward"), seen), **options)
+    with _as_in(seen, inner):
+        try:
+            [graph] = dispatch.trace_all(
+                [workload.changed(loss=seen.tape if seen.has_loss else None)]
+            )
+            has_loss = seen.has_loss
+        except ModelError:
+            if not seen.has_loss:
+                raise
+            [graph], has_loss = dispatch.trace_all([workload]), False
+    made_up = f"The script's loss was not followed, so {network.name}'s own or a sum stands for it."
+    return replace(graph, chosen={}, doubts=graph.doubts + (made_up,) * (not has_loss))
+
+
+def _as_in(seen: Pass, module: Any) -> ExitStack:
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(inner_plans_off())
+        for part, is_training in seen.modes:
+            stack.enter_context(patch.dict(vars(part), training=is_training))
+        if hasattr(module, "training_step"):  # Lightning would log the fake values
+            silent = dict.fromkeys(("log", "log_dict"), lambda *_, **__: None)
+            stack.enter_context(patch.dict(vars(module), silent))
+        return stack.pop_all()
+
+
+def _arguments(method: Any, seen: Pass) -> Any:
+    args, kwargs = seen.inputs
+    if not kwargs:
+        return tuple(args)
+    parameters = inspect.signature(method).parameters.values()
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    if len(names) < len(args):
+        raise ModelError("It is given keywords, and arguments that have no names.")
+    # The first sets the batch, and a trainer may pass a count or a switch first.
+    given = sorted(kwargs.items(), key=lambda each: not getattr(each[1], "ndim", 0))
+    return dict(zip(names, args, strict=False)) | dict(given)
+
+
+def _maker(optimizers: list[Any], module: Any) -> Callable[[list[Any]], Any]:
+    """Their constructors differ too much to be called again."""
+    positions = {id(each): at for at, each in enumerate(module.parameters())}
+
+    def twin(optimizer: Any, weights: list[Any]) -> Any:
+        made = object.__new__(type(optimizer))
+        for name, value in vars(optimizer).items():
+            if name not in ("step", "grad_scale", "found_inf"):  # a scheduler's, and a scaler's
+                vars(made)[name] = OrderedDict() if name.endswith("_hooks") else value
+        made.state, made.param_groups = defaultdict(dict), []
+        for group in optimizer.param_groups:
+            own = [weights[positions[id(e)]] for e in group["params"] if id(e) in positions]
+            made.param_groups += [group | {"params": own}] * bool(own)
+        return made
+
+    def make(weights: list[Any]) -> Any:
+        first, *others = (twin(each, weights) for each in optimizers)
+        for other in others:
+            first.register_step_post_hook(lambda *_, other=other: other.step())
+        return first
+
+    return make
+
+
+def within(graph: Graph, timeline: Timeline, last_step: int) -> Graph:
+    """With what the script holds beside the step, as of its last pass before `last_step`."""
+    steps = timeline.steps
+    phases = np.array(steps.phases.values)[steps.phases.codes]
+    own = [name.startswith((f"{graph.name}.", f"{graph.name}:")) for name in steps.names.values]
+    forward = np.flatnonzero(np.array(own)[steps.names.codes] & (phases == FORWARD))
+    forward = forward[forward < (last_step or len(steps))]
+    if not len(forward):
+        return graph
+    backwards = np.cumsum(phases == BACKWARD)
+    start = forward[backwards[forward] == backwards[forward[-1]]][0]
+    held = (e for e in _held(graph, timeline, start, phases) if e.nbytes > _least(timeline))
+    graph = replace(graph, setup=structs.replace(graph.setup, held=tuple(held)))
+    taken = int(timeline.curve[np.isin(phases, (FORWARD, BACKWARD, OPTIMIZER))].max())
+    predicted = simulate(graph).iteration.allocated_bytes
+    if not last_step or abs(predicted / taken - 1) <= _TOLERANCE:
+        return graph
+    doubt = (
+        f"The step of {graph.name} is predicted to take {format_size(predicted)}, where the "
+        f"script's training took {format_size(taken)}. Confirm what it says with another run."
+    )
+    return replace(graph, doubts=(*graph.doubts, doubt))
+
+
+def _least(timeline: Timeline) -> float:
+    return _NOTABLE_SHARE * timeline.allocated_bytes
+
+
+def _held(graph: Graph, timeline: Timeline, start: int, phases: Any) -> Iterator[Held]:
+    """What is there as the pass starts, less what the graph has of each kind."""
+    buffers, resident = timeline.buffers, graph.resident
+    backward = np.flatnonzero(phases == BACKWARD)
+    last_backward = backward[backward < start].max(initial=0) or start
+    next_backward = backward[backward > start].min(initial=len(phases))
+    roles, is_there = buffers.roles, (buffers.starts < start) & (start < buffers.ends)
+    is_brief = buffers.ends <= next_backward
+    is_gradient = roles == Use.WEIGHT_GRADIENT
+    is_state = roles == Use.OPTIMIZER_STATE
+    is_fixed = is_gradient | is_state | np.isin(roles, (Use.WEIGHT, Use.WORKSPACE))
+    grows = ~is_fixed & (is_brief | (buffers.starts > last_backward) | (roles == Use.INPUT))
+    lasts = ~(grows | is_state | is_brief | (roles == Use.WORKSPACE))
+
+    def total(rows: Any) -> int:
+        return int(buffers.nbytes[rows & is_there].sum())
+
+    tokens = graph.batch * (graph.length or 1)
+    others = total(lasts) - resident["weights"] - resident["gradients"]
+    others += max(total(is_state) - resident["optimizer state"], 0)
+    yield Held("the script's other tensors", others)
+    yield Held("the rest of the batch", total(grows & ~is_brief) - resident["inputs"], tokens)
+    yield Held("the last iteration's results", total(grows & is_brief), tokens, True)
+    if not graph.setup.accumulate:
+        yield Held("the last iteration's gradients", total(is_gradient & is_brief), 0, True)

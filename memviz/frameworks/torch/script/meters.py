@@ -1,0 +1,212 @@
+"""The allocations of a running script, on a card or on the CPU, one lap at a time."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+
+from memviz.core.timeline import BACKWARD, FORWARD, LOADING, Timeline, Use
+from memviz.frameworks.recording import GAP, Recording, Site
+from memviz.frameworks.script.frames import is_users, line_named
+from memviz.frameworks.snapshot import Replay
+from memviz.frameworks.torch import private
+
+Known = Mapping[int, tuple[int, Site]]
+"""By address, the bytes and the meaning of tensors that are there at the end of a lap."""
+
+_MOST_EVENTS = 400_000
+"""In one lap on a card. The earliest are dropped."""
+_MARK = "memviz\t"
+
+
+class Figures(NamedTuple):
+    """The first two are the most so far."""
+
+    allocated: int = 0
+    reserved: int = 0
+    live: int = 0
+
+
+def _site(mark: str, line: str = "", operator: str = "") -> Site:
+    """A mark has the phase, the module and the user's line."""
+    phase, path, marked_line = mark.removeprefix(_MARK).split("\t")
+    name = ": ".join(filter(None, (path or operator, line or marked_line))) or phase
+    is_again = phase == FORWARD + BACKWARD
+    return Site(name, BACKWARD if is_again else phase, Use.RECOMPUTED if is_again else None)
+
+
+class CardMeter:
+    """Reads the history that PyTorch's allocator keeps."""
+
+    kind = "cuda"
+
+    def __init__(self, patches: ExitStack, *, from_now: bool) -> None:
+        self.index: int | None = None
+        self._replay, self._most = Replay(self._site_of), Figures()
+        self._sites: dict[tuple[str, str, bool], Site] = {}
+        if from_now:
+            torch.cuda.reset_peak_memory_stats()
+        reset = getattr(*private.ResetsPeak)  # a script may, to print a step's own peak
+        patches.enter_context(
+            patch.object(*private.ResetsPeak, lambda n: (self.end(), reset(n))[1])
+        )
+        self.mark(LOADING)
+
+    @property
+    def recording(self) -> Recording:
+        return self._replay.recording
+
+    def mark(self, phase: str, path: str = "", line: str = "") -> None:
+        """For what this thread allocates from now on."""
+        private.note_allocations(f"{_MARK}{phase}\t{path}\t{line}")
+
+    def begin(self, *, in_detail: bool) -> None:
+        private.record_memory_history(
+            context="alloc", stacks="python", max_entries=_MOST_EVENTS, clear_history=True
+        )
+
+    def end(self) -> Figures:
+        stats = private.cuda_memory_stats(self._device)
+        allocated, reserved = (stats[f"{each}_bytes"]["all"] for each in ("allocated", "reserved"))
+        most = max(self._most.allocated, allocated["peak"]), max(self._most[1], reserved["peak"])
+        self._most = Figures(*most, allocated["current"])
+        return self._most
+
+    def lap(self) -> Any:
+        return private.memory_snapshot()
+
+    def close(self) -> None:
+        private.record_memory_history(None)
+        private.note_allocations("")
+
+    def play(self, lap: Any, known: Known) -> None:
+        if lap["segments"] or any(lap["device_traces"]):
+            self._replay.play(lap, self._device, {})
+        self.recording.rename({address: site for address, (_, site) in known.items()})
+
+    def name_workspaces(self) -> None:
+        """They are what goes when PyTorch is told to free them."""
+        self.begin(in_detail=False)
+        private.free_cublas_workspaces()
+        freed = (each.get("addr") for each in self.lap()["device_traces"][self._device])
+        self.recording.rename(dict.fromkeys(freed, Site("cuBLAS", role=Use.WORKSPACE)))
+
+    def timeline(self, name: str) -> Timeline:
+        self._replay.most_reserved = max(self._replay.most_reserved, self._most.reserved)
+        return self._replay.timeline(name)
+
+    @property
+    def _device(self) -> int:
+        return torch.cuda.current_device() if self.index is None else self.index
+
+    def _site_of(self, frames: Any, mark: str) -> Site:
+        own = next((each for each in frames if is_users(each["filename"])), None)
+        line = line_named(own["filename"], own["line"]) if own else ""
+        is_moved = mark.startswith(_MARK + LOADING) and any(e["name"] == "_apply" for e in frames)
+        if (key := (mark, line, is_moved)) not in self._sites:
+            unmarked = f"{LOADING if frames else BACKWARD}\t\t"  # in another thread
+            site = _site(mark if mark.startswith(_MARK) else unmarked, line)
+            self._sites[key] = site._replace(role=Use.WEIGHT) if is_moved else site
+        return self._sites[key]
+
+
+class HostMeter:
+    """Reads PyTorch's profiler, which sees the allocations of the thread that has started it."""
+
+    kind = "cpu"
+
+    def __init__(self) -> None:
+        self.recording, self._most = Recording(), 0
+        self._live: dict[int, tuple[int, Site]] = {}
+        self._lap: Any = None
+        self._mark = self._first_mark = f"{LOADING}\t\t"
+        self._is_running = self.has_given_way = False
+
+    def mark(self, phase: str, path: str = "", line: str = "") -> None:
+        self._mark = f"{phase}\t{path}\t{line}"
+        private.note_in_profile(_MARK + self._mark)
+
+    def begin(self, *, in_detail: bool) -> None:
+        self._lap, self._first_mark = (dict(self._live), []), self._mark
+        if not self.has_given_way:
+            private.start_profiler(with_operators=in_detail)
+            self._is_running = True
+
+    def end(self) -> Figures:
+        if self._is_running:
+            self._is_running = False
+            self._lap[1].extend(self._changes(private.stop_profiler()))
+        return Figures(self._most, self._most, sum(nbytes for nbytes, _ in self._live.values()))
+
+    def lap(self) -> Any:
+        return *self._lap, set(self._live)
+
+    def close(self) -> None:
+        if self._is_running:
+            self._is_running = False
+            private.stop_profiler()
+
+    def play(self, lap: Any, known: Known) -> None:
+        """What is known and was never allocated is mapped from a file, or was there before."""
+        before, changes, after = lap
+        before |= {address: each for address, each in known.items() if address not in after}
+        live = self.recording.live()
+        for address in (at for at in live if live[at][0] != before.get(at, [0])[0]):
+            self._free(address)
+        if (new := before.keys() - self.recording.live()) and live:
+            self.recording.step(GAP)
+        for address in sorted(new):
+            self._allocate(address, *before[address])
+        for address, nbytes, site in changes:
+            if nbytes > 0:
+                self.recording.step(site)
+                self._allocate(address, nbytes, site)
+            else:
+                self._free(address)
+        self.recording.rename({address: site for address, (_, site) in known.items()})
+
+    def name_workspaces(self) -> None:
+        """The CPU's kernels keep none."""
+
+    def timeline(self, name: str) -> Timeline:
+        return self.recording.timeline(name, "cpu")
+
+    def _allocate(self, address: int, nbytes: int, site: Site) -> None:
+        self._free(address)
+        self.recording.allocate(site, address, nbytes, self.recording.take_block(nbytes))
+
+    def _free(self, address: int) -> None:
+        if (block := self.recording.free(address)) is not None:
+            self.recording.release_block(block)
+
+    def _changes(self, profile: Any) -> Iterator[tuple[int, int, Site]]:
+        total, mark = sum(nbytes for nbytes, _ in self._live.values()), self._first_mark
+        sites: dict[tuple[str, str], Site] = {}
+        for _, _, what, operator in sorted(_events(profile.experimental_event_tree())):
+            if isinstance(what, str):
+                mark = what
+                continue
+            address, nbytes = what
+            total -= self._live.pop(address, [0])[0]
+            site = sites.get((mark, operator)) or _site(mark, operator=operator)
+            if nbytes > 0:
+                sites[mark, operator], self._live[address] = site, (nbytes, site)
+                self._most = max(self._most, total := total + nbytes)
+            yield address, nbytes, site
+
+
+def _events(roots: list[Any]) -> Iterator[tuple[int, int, Any, str]]:
+    """The marks, and each allocation with its outermost operator. Each has its time first."""
+    pending, count = [(root, "") for root in reversed(roots)], 0
+    while pending:
+        (event, operator), count = pending.pop(), count + 1
+        if event.tag == private.EventType.Allocation:
+            if (about := event.extra_fields).device.type == "cpu":
+                yield event.start_time_ns, count, (about.ptr, about.alloc_size), operator
+        elif (name := event.name).startswith(_MARK):
+            yield event.start_time_ns, count, name, ""
+        else:
+            operator = operator or name.partition("aten::")[2]
+            pending += [(child, operator) for child in reversed(event.children)]

@@ -1,0 +1,252 @@
+"""Following a script through PyTorch's global hooks: its phases, its passes and its steps."""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.nn.modules import module as modules
+from torch.optim import optimizer as optimizers
+
+from memviz.core.timeline import BACKWARD, EVALUATION, FORWARD, LOADING, OPTIMIZER
+from memviz.frameworks.script.frames import stack, users_line, variables_of
+from memviz.frameworks.torch import private
+from memviz.frameworks.torch.hooks import never_compiled
+from memviz.frameworks.torch.model.nesting import Replacing
+from memviz.frameworks.torch.operators import tensors_held_by
+from memviz.frameworks.torch.script.account import Account
+from memviz.frameworks.torch.script.networks import Network, Pass
+from memviz.frameworks.torch.script.tape import Tape, Taping, autocast_of, blank_of
+from memviz.frameworks.torch.storages import address_of
+
+_AGAIN = FORWARD + BACKWARD
+"""The phase of a module that is called within the backward pass."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[tuple[Any, str]] = []
+        """The modules that are running, with their names."""
+        self.outermost: tuple[Network | None, Any, Any, bool] = None, (), {}, False
+        """Its network, its arguments, and whether it begins a pass."""
+
+
+class Watch:
+    """It changes nothing that the script computes, and holds none of its feature maps."""
+
+    def __init__(self, account: Account) -> None:
+        self.account, self.networks = account, account.networks
+        self.here, self._taping = _Thread(), Taping()
+        self._thread, self._patches = threading.get_ident(), account.patches
+        self._last_called: Any = None
+        self._after_backward = OPTIMIZER
+        self._depth_of_steps = 0
+        warnings.filterwarnings("ignore", ".*torch.compile.*when there are global hooks")
+        for hook in (
+            modules.register_module_forward_pre_hook(self._on_call),
+            modules.register_module_forward_hook(self._on_return, always_call=True),
+            modules.register_module_parameter_registration_hook(self._on_weight),
+            optimizers.register_optimizer_step_pre_hook(self._on_step),
+            optimizers.register_optimizer_step_post_hook(self._after_step),
+        ):
+            self._patches.enter_context(hook)
+        self._patches.callback(self._taping.switch, on=False)
+        self._wrap(torch.autograd, "backward", self._backward)
+        self._wrap(torch.optim.Optimizer, "__init__", self._new_optimizer)
+
+    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        function = getattr(owner, name)
+
+        @wraps(function)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or self.account.is_paused:
+                return function(*args, **kwargs)
+            return around(function, *args, **kwargs)
+
+        self._patches.enter_context(patch.object(owner, name, wrapped))
+
+    # A compiler that meets a hook sees only its first line.
+    def _on_call(self, module: Any, args: Any) -> None:
+        if not (torch.compiler.is_compiling() or self.account.is_paused):
+            self._enter(module, args, None)
+
+    def _on_return(self, module: Any, _: Any, result: Any) -> None:
+        if not (torch.compiler.is_compiling() or self.account.is_paused):
+            self._leave(module, result)
+
+    def _on_step(self, optimizer: Any, *_: Any) -> None:
+        if not (torch.compiler.is_compiling() or self.account.is_paused):
+            self._begin_step(optimizer)
+
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
+        if not (torch.compiler.is_compiling() or self.account.is_paused):
+            self._end_step(optimizer)
+
+    def _on_weight(self, *_: Any) -> None:
+        """A new model may take the place of the last, which must not be held any longer."""
+        if not (torch.compiler.is_compiling() or self.account.is_paused or self.here.calls):
+            self.account.trace_the_trained()
+
+    def _new_optimizer(self, make: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        make(optimizer, *args, **kwargs)
+        self.networks.optimizers.setdefault(optimizer, 0)
+
+    @never_compiled
+    def _enter(self, module: Any, args: Any, kwargs: Any) -> None:
+        """`kwargs` are None from a hook, which is not given them."""
+        account, calls = self.account, self.here.calls
+        is_again = private.current_backward() >= 0
+        if not calls and not is_again and threading.get_ident() == self._thread:
+            self._taping.switch(on=False)
+            with account.paused():
+                self._begin_call(module, args, kwargs)
+        elif len(calls) == 1 and "forward" in vars(calls[0][0]):
+            network, *_, begins_a_pass = self.here.outermost
+            if network and network.open and begins_a_pass:  # accelerate puts its autocast there
+                network.open.autocast = network.open.autocast or autocast_of(account.device)
+        place = self.networks.place_of(module)
+        calls.append((module, place[1] if place else calls[-1][1] if calls else ""))
+        account.mark(_AGAIN if is_again else account.phase, calls[-1][1])
+
+    @never_compiled
+    def _leave(self, module: Any, result: Any) -> None:
+        account, calls = self.account, self.here.calls
+        depth = next((at for at in range(len(calls))[::-1] if calls[at][0] is module), None)
+        if depth is None:  # it was entered in compiled code
+            return
+        path, is_again = calls[depth][1], private.current_backward() >= 0
+        del calls[depth:]
+        if account.is_early and not is_again:
+            self._name_its_backward(result, path)
+        phase = (_AGAIN if calls else BACKWARD) if is_again else account.phase
+        account.mark(phase, calls[-1][1] if calls else "")
+        if not calls and not is_again and threading.get_ident() == self._thread:
+            with account.paused():
+                self._end_call(module, result)
+            self._taping.switch(on=account.is_early)
+
+    def _name_its_backward(self, result: Any, path: str) -> None:
+        """The innermost module that has made a result names the gradients that follow from it."""
+        result = result[0] if type(result) is tuple and result else result
+        node = result.grad_fn if torch.is_tensor(result) else None
+        if node is not None and "memviz" not in node.metadata:
+            node.metadata["memviz"] = path
+            node.register_prehook(lambda _, mark=self.account.mark: mark(BACKWARD, path))
+
+    def _begin_call(self, module: Any, args: Any, kwargs: Any) -> None:
+        account, known = self.account, len(self.networks.all)
+        network, is_hooked = self.networks.of(module), kwargs is None
+        if network and network.method and network in self.networks.all[known:]:
+            self._wrap(type(network.module()), network.method, self._method)
+        if is_hooked and account.is_early and torch.is_grad_enabled():
+            with variables_of(next(e for e in stack() if e.f_code.co_name == "inner")) as own:
+                kwargs = own.pop("kwargs")
+        is_whole = network is not None and is_hooked != bool(network.method)
+        is_trained = network is not None and network.is_trained
+        is_repeated, self._last_called = self._last_called == id(module), id(module)
+        if torch.is_grad_enabled():
+            account.phase = FORWARD if network or account.phase == LOADING else account.phase
+        elif not account.awaits_backward and (is_trained or is_repeated):
+            account.phase = EVALUATION
+        elif account.phase != EVALUATION:
+            account.phase = FORWARD
+        account.awaits_backward |= is_trained and torch.is_grad_enabled()
+        account.begin_call(module, network)
+        begins_a_pass = False
+        if network and is_whole and kwargs is not None and account.is_early:
+            network.inputs = [weakref.ref(each) for each in tensors_held_by((args, kwargs))]
+            begins_a_pass = is_trained and self._begin_pass(network, module, args, kwargs)
+        taped = (args, kwargs) if self._taping.tapes and kwargs is not None else (None, None)
+        self.here.outermost = network, *taped, begins_a_pass
+
+    def _begin_pass(self, network: Network, module: Any, args: Any, kwargs: Any) -> bool:
+        is_waiting = network.open and network.open.tape and network.open.tape.is_open
+        if is_waiting or network.is_traced or not torch.is_grad_enabled():
+            return False
+        blanks = Replacing(blank_of)
+        inputs = blanks.within((args, kwargs), "")
+        elements = sum(each.numel() for each in blanks.met.values())
+        whole = network.module()
+        modes = [(each, each.training) for each in module.modules()]
+        model = getattr(whole, network.method) if network.method else whole
+        network.open = Pass(model, inputs, elements, autocast_of(self.account.device), modes)
+        return True
+
+    def _end_call(self, module: Any, result: Any) -> None:
+        network, args, kwargs, begins_a_pass = self.here.outermost
+        self.here.outermost = None, (), {}, False
+        if result is None:  # it has failed
+            return
+        self.account.got_through(self.account.phase, LOADING)
+        if args is not None:
+            self._taping.note(module, args, kwargs, result)
+        if network and network.open and begins_a_pass:
+            network.open.tape = Tape(result, self.account.device)
+            self._taping.tapes.append(network.open.tape)
+            outputs = filter(address_of, tensors_held_by(result))
+            if (largest := max(outputs, key=torch.numel, default=None)) is not None:
+                network.open.largest_output = weakref.ref(largest.untyped_storage())
+
+    def _method(self, method: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.here.calls:
+            return method(module, *args, **kwargs)
+        self._enter(module, args, kwargs)
+        result = None
+        try:
+            return (result := method(module, *args, **kwargs))
+        finally:
+            self._leave(module, result)
+
+    def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if private.current_backward() >= 0 or threading.get_ident() != self._thread:
+            return backward(tensors, *args, **kwargs)  # type: ignore[no-any-return]
+        with self._in_backward(tensors[0] if isinstance(tensors, tuple | list) else tensors):
+            backward(tensors, *args, **kwargs)
+
+    @contextmanager
+    def _in_backward(self, loss: Any) -> Iterator[None]:
+        account, ending = self.account, list[Network]()
+        with account.paused():
+            for network in (each for each in self.networks.all if each.open and each.open.tape):
+                assert network.open and network.open.tape
+                network.open.has_loss = network.open.tape.ends_in(loss)
+                if network.open.has_loss or (not network.largest and network.open.tape.is_open):
+                    ending.append(network)
+            had_gradients = {each: _has_gradients(each) for each in ending}
+        account.phase, account.line = BACKWARD, users_line()
+        account.mark(BACKWARD)
+        yield
+        with account.paused():
+            for network in filter(_has_gradients, ending):
+                network.end_pass(accumulates=had_gradients[network])
+        account.phase, account.awaits_backward = OPTIMIZER, False
+        account.mark(OPTIMIZER)
+        account.end_backward()
+
+    @never_compiled
+    def _begin_step(self, optimizer: Any) -> None:
+        self._taping.switch(on=False)
+        self._depth_of_steps += 1
+        self.account.phase, self.account.line = OPTIMIZER, users_line()
+        self.account.mark(OPTIMIZER)
+
+    @never_compiled
+    def _end_step(self, optimizer: Any) -> None:
+        """One optimizer may wrap another, and then only the inner one's state counts."""
+        self._depth_of_steps = max(self._depth_of_steps - 1, 0)
+        steps = self.networks.optimizers
+        steps[optimizer] = steps.get(optimizer, 0) + 1
+        if not self._depth_of_steps:
+            self._taping.switch(on=False)
+            self.account.phase, self.account.line = LOADING, ""
+            self.account.mark(LOADING)
+            self.account.end_step(optimizer)
+
+
+def _has_gradients(network: Network) -> bool:
+    return any(each.grad is not None for each in network.trained())
