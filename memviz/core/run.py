@@ -1,17 +1,29 @@
 """`Run`: what a script did with its memory, and whether that fits."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
 from memviz.core.formats import open_record, save_record
 from memviz.core.graph import Graph
-from memviz.core.timeline import Timeline
+from memviz.core.timeline import Timeline, Use
 from memviz.support.errors import FileError, ModelError, listing
 from memviz.support.files import FilePath, read_json
 from memviz.support.units import format_size
 
 _LISTED_HOLDERS = 3
+_KINDS = {
+    Use.KEPT: "feature maps kept for backward",
+    Use.RECOMPUTED: "recomputed feature maps",
+    Use.GRADIENT: "gradients of feature maps",
+    Use.SHORT_LIVED: "short-lived tensors",
+    Use.WEIGHT: "weights",
+    Use.WEIGHT_GRADIENT: "gradients of weights",
+    Use.INPUT: "inputs",
+    Use.OTHER: "other tensors",
+}
 
 
 @dataclass(repr=False)
@@ -64,17 +76,13 @@ class Run:
             size = format_size(abs(spare))
             verdict += f", with {size} to spare" if self.fits else f", by {size}"
         room = f"; the card has room for {format_size(self.room_bytes)}" if self.room_bytes else ""
-        holders = (
-            f"  {format_size(each.nbytes):>9}  {each.name} ({each.role.label})"
-            for each in timeline.holder_groups(_LISTED_HOLDERS)
-        )
         others = f"It trains {listing(self.graphs)}. `graph` is the first, and `graphs` has all."
         lines = [
             f"{title}: {verdict}.",
             self.problem,
             f"Its peak is in {timeline.steps.phases[timeline.peak_step]}: "
             f"{timeline.figures_text}{room}. The largest holders:",
-            *holders,
+            *_largest_holders(timeline),
             self.advice,
             others * (len(self.graphs) > 1),
             *self.remarks,
@@ -115,3 +123,14 @@ class Run:
             raise FileError(f"{path} is a damaged run: {fault}.")
         run.graphs = dict(sorted(run.graphs.items(), key=lambda pair: -pair[1].parameters))
         return run
+
+
+def _largest_holders(timeline: Timeline) -> Iterator[str]:
+    """By kind, since a large model has hundreds of each. The largest of a kind is named."""
+    groups, totals = timeline.holder_groups(), Counter[Use]()
+    for each in groups:
+        totals[each.role] += each.nbytes
+    for role, nbytes in totals.most_common(_LISTED_HOLDERS):
+        first = next(each for each in groups if each.role == role)
+        part = "all" if first.nbytes == nbytes else format_size(first.nbytes)
+        yield f"  {format_size(nbytes)} of {_KINDS.get(role, role.label)}, {part} in {first.name}"

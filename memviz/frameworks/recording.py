@@ -4,6 +4,7 @@ Each allocation is a step. A run does not say what a buffer is for, so its role 
 phases in which it is made and freed.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -60,9 +61,10 @@ class Recording:
     def __len__(self) -> int:
         return len(self._steps)
 
-    def live(self) -> dict[int, tuple[int, Site]]:
-        """The bytes and the meaning of what is there now, by address."""
-        return {at: (self._buffers[row][0], self._sites[row]) for at, row in self._live.items()}
+    def live(self, before: float = math.inf) -> dict[int, tuple[int, Site]]:
+        """By address, the bytes and the meaning of what is there now and was `before` that step."""
+        rows = ((at, row) for at, row in self._live.items() if self._buffers[row][-2] < before)
+        return {at: (self._buffers[row][0], self._sites[row]) for at, row in rows}
 
     def rename(self, known: Mapping[int, Site]) -> None:
         """What is at those addresses now."""

@@ -27,7 +27,7 @@ _STAYS, HELD, _UPDATE = REASONS = (
     "needed for the update",
 )
 _OF_AN_RNN = re.compile(r"(.*?)(weight|bias)_[ih][hr]_l\d+(_reverse)?")
-_CUBLAS_BYTES, _LARGE_CUBLAS_BYTES, _CUBLAS_LT_BYTES = 8_519_680, 32 * MIB, MIB
+WORKSPACE_SIZES = _CUBLAS_BYTES, _LARGE_CUBLAS_BYTES, _CUBLAS_LT_BYTES = 8_519_680, 32 * MIB, MIB
 _WITH_LARGE_CUBLAS = (9, 10, 12)
 """Major compute capabilities: Hopper and Blackwell."""
 

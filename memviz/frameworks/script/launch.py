@@ -70,6 +70,7 @@ def _environment(request: Request, scratch: Path, shared: Path) -> dict[str, str
     own |= standin.environment(card_named(request.gpu), cuda, request.cards)
     own |= standin.shadowed(scratch, [shared, standin.built(cuda)])
     own["TORCH_EXTENSIONS_DIR"] = str(standin.built(cuda) / "extensions")
+    own["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # or a card that grows is warned of at every request
     if request.cards > 1:  # as torchrun sets them for its first rank
         own |= dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "TORCHELASTIC_RUN_ID"), "0")
         own |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(request.cards))

@@ -122,10 +122,6 @@ def on_out_of_memory(observer: Callable[[int, int, int, int], object]) -> None:
     _C._cuda_attach_out_of_memory_observer(observer)
 
 
-def free_cublas_workspaces() -> None:
-    _C._cuda_clearCublasWorkspaces()
-
-
 def cuda_memory_stats(device: int = 0) -> Any:
     return _C._cuda_memoryStats(device)
 

@@ -15,7 +15,7 @@ from memviz.frameworks.standin import Log
 from memviz.frameworks.torch import private
 from memviz.frameworks.torch.operators import OperatorCall, tensors_in
 from memviz.frameworks.torch.private import pytree
-from memviz.frameworks.torch.rehearsal.host_values import HostValues
+from memviz.frameworks.torch.rehearsal.host_values import HostValues, reading_line
 from memviz.frameworks.torch.storages import Layout, is_plain
 
 _MOST_ELEMENTS = 1 << 22
@@ -52,7 +52,8 @@ class Guesses(HostValues):
         with private.without_autocast(), torch.no_grad():
             if self._log.reads != reads:
                 self._log.reads = reads  # no outer kernel is to answer them again
-                return self._answered(call, given)
+                is_ours = not reading_line()  # a plan's own checks expect zeros
+                return call.results if is_ours else self._answered(call, given)
             if call.traits.kind in _CHOOSERS and given and self._is_routing():
                 self._route(given[0], written[-1])
             elif call.traits.kind.startswith("amp_foreach_non_finite"):

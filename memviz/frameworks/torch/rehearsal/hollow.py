@@ -22,7 +22,7 @@ from memviz.frameworks.torch.hooks import never_compiled
 from memviz.frameworks.torch.storages import is_plain
 from memviz.support.units import MIB
 
-_MOST_REAL_BYTES = 1024 * MIB
+_MOST_REAL_WEIGHTS, _MOST_READ_BYTES = 128 << 20, 1024 * MIB
 _BUILDS = re.compile(
     r"(nn/(init|parameter)|core_model_loading|model_loading_utils)\.py "
     r"| (_apply|from_pretrained|load_state_dict|reset_parameters|_?init_weights)$"
@@ -52,8 +52,8 @@ class HollowWeights:
             or type(weight) is not torch.nn.Parameter
         ):
             return
-        self._declared += weight.nbytes * (not weight.is_cuda)
-        if self._declared > _MOST_REAL_BYTES:
+        self._declared += weight.numel() * (not weight.is_cuda)
+        if self._declared > _MOST_REAL_WEIGHTS:
             self._library = self._library or self._override()
             self._give_back()
             if _is_large(weight):
@@ -81,7 +81,7 @@ class HollowWeights:
     ) -> Any:
         is_joined = operator is torch.ops.aten.cat
         if not (_is_large(first[0] if is_joined else first) and _is_building()):
-            return kernel.call_boxed(keys, first, *args, **kwargs)
+            return kernel.call_boxed(keys, first, *_with_a_tensor(operator, args), **kwargs)
         if is_joined:
             whole = torch.cat([each.to("meta") for each in first], *args, **kwargs)
             return torch.empty_like(whole, device="cpu")
@@ -89,6 +89,14 @@ class HollowWeights:
 
 
 _advise = ctypes.CDLL(None).madvise if os.name == "posix" else None
+
+
+def _with_a_tensor(operator: Any, args: Any) -> Any:
+    """The number in `x / 2` is copied as a tensor, which reaches Python as the number again."""
+    if operator is not torch.ops.aten.copy_ or torch.is_tensor(args[0]):
+        return args
+    widest = {float: torch.float64, complex: torch.complex128}.get(type(args[0]))
+    return torch.tensor(args[0], dtype=widest, device="cpu"), *args[1:]
 
 
 def _is_large(tensor: Any) -> bool:
@@ -120,6 +128,6 @@ def _mapped(load: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """A large checkpoint is mapped, and so read only where the host looks at it."""
     path = args[0] if args else kwargs.get("f")
     is_file = isinstance(path, str | os.PathLike) and os.path.isfile(path)
-    if is_file and os.path.getsize(path) > _MOST_REAL_BYTES and zipfile.is_zipfile(path):
+    if is_file and os.path.getsize(path) > _MOST_READ_BYTES and zipfile.is_zipfile(path):
         kwargs = kwargs | {"mmap": True}
     return load(*args, **kwargs)

@@ -97,7 +97,7 @@ class HostValues:
         finally:
             self._launches, self._here.is_inside = self._log.launches, False
             self._log.require_known_calls()
-        if self._log.reads != reads and (line := _reading_line()):
+        if self._log.reads != reads and (line := reading_line()):
             self.unknown_reads[line] = None
 
     def _distrust_unread(self) -> None:
@@ -227,7 +227,7 @@ def _as_on_the_host(seed: int | None) -> Iterator[None]:
         yield
 
 
-def _reading_line() -> str:
+def reading_line() -> str:
     """The user's innermost, or else PyTorch's. Nothing where memviz itself reads."""
     frames, frame = [], sys._getframe()
     while frame := frame.f_back:  # type: ignore[assignment]

@@ -132,7 +132,7 @@ class Account:
         self.patches.close()
         if laps is None:
             return report
-        report.timeline = laps.close(self.request.name, frees_workspaces=not self._from_now)
+        report.timeline = laps.close(self.request.name)
         self._trace(is_over=True)
         for network in self.networks.all if report.timeline else ():
             if graph := report.graphs.get(network.name):

@@ -60,7 +60,8 @@ def traced(network: Network, optimizers: list[Any], device: str, gpu: str | None
                 raise
             [graph], has_loss = dispatch.trace_all([workload]), False
     made_up = f"The script's loss was not followed, so {network.name}'s own or a sum stands for it."
-    return replace(graph, chosen={}, doubts=graph.doubts + (made_up,) * (not has_loss))
+    sizes = {"batch": graph.batch} | ({"length": graph.length} if graph.length else {})
+    return replace(graph, chosen=sizes, doubts=graph.doubts + (made_up,) * (not has_loss))
 
 
 def _as_in(seen: Pass, module: Any) -> ExitStack:
@@ -142,7 +143,11 @@ def _least(timeline: Timeline) -> float:
 
 def _held(graph: Graph, timeline: Timeline, start: int, phases: Any) -> Iterator[Held]:
     """What is there as the pass starts, less what the graph has of each kind."""
-    buffers, resident = timeline.buffers, graph.resident
+    buffers, own = timeline.buffers, simulate(graph).iteration.buffers
+
+    def resident(*uses: Use) -> int:
+        return int(own.nbytes[np.isin(own.roles, uses) & (own.starts == 0)].sum())
+
     backward = np.flatnonzero(phases == BACKWARD)
     last_backward = backward[backward < start].max(initial=0) or start
     next_backward = backward[backward > start].min(initial=len(phases))
@@ -158,10 +163,10 @@ def _held(graph: Graph, timeline: Timeline, start: int, phases: Any) -> Iterator
         return int(buffers.nbytes[rows & is_there].sum())
 
     tokens = graph.batch * (graph.length or 1)
-    others = total(lasts) - resident["weights"] - resident["gradients"]
-    others += max(total(is_state) - resident["optimizer state"], 0)
+    others = total(lasts) - resident(Use.WEIGHT, Use.WEIGHT_GRADIENT)
+    others += max(total(is_state) - resident(Use.OPTIMIZER_STATE), 0)
     yield Held("the script's other tensors", others)
-    yield Held("the rest of the batch", total(grows & ~is_brief) - resident["inputs"], tokens)
+    yield Held("the rest of the batch", total(grows & ~is_brief) - resident(Use.INPUT), tokens)
     yield Held("the last iteration's results", total(grows & is_brief), tokens, True)
     if not graph.setup.accumulate:
         yield Held("the last iteration's gradients", total(is_gradient & is_brief), 0, True)

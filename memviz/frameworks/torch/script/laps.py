@@ -37,11 +37,9 @@ class Laps:
         self.meter.begin(in_detail=self.is_early)
         return figures
 
-    def close(self, name: str, *, frees_workspaces: bool) -> Timeline | None:
+    def close(self, name: str) -> Timeline | None:
         self._end(1)
         self._play_highest()
-        if not self.meter.recording.is_empty and frees_workspaces:
-            self.meter.name_workspaces()
         self.meter.close()
         return None if self.meter.recording.is_empty else self.meter.timeline(name)
 

@@ -12,12 +12,14 @@ from memviz.frameworks.recording import GAP, Recording, Site
 from memviz.frameworks.script.frames import is_users, line_named
 from memviz.frameworks.snapshot import Replay
 from memviz.frameworks.torch import private
+from memviz.iteration.extras import WORKSPACE_SIZES
 
 Known = Mapping[int, tuple[int, Site]]
 """By address, the bytes and the meaning of tensors that are there at the end of a lap."""
 
 _MOST_EVENTS = 400_000
 """In one lap on a card. The earliest are dropped."""
+_WORKSPACE = Site("cuBLAS", role=Use.WORKSPACE)
 _MARK = "memviz\t"
 
 
@@ -82,16 +84,15 @@ class CardMeter:
         private.note_allocations("")
 
     def play(self, lap: Any, known: Known) -> None:
-        if lap["segments"] or any(lap["device_traces"]):
+        """A workspace is told by its size, and by outlasting the lap after the one that made it."""
+        start, sites = len(self.recording), {at: site for at, (_, site) in known.items()}
+        if lap["segments"] or lap["device_traces"][self._device]:
             self._replay.play(lap, self._device, {})
-        self.recording.rename({address: site for address, (_, site) in known.items()})
-
-    def name_workspaces(self) -> None:
-        """They are what goes when PyTorch is told to free them."""
-        self.begin(in_detail=False)
-        private.free_cublas_workspaces()
-        freed = (each.get("addr") for each in self.lap()["device_traces"][self._device])
-        self.recording.rename(dict.fromkeys(freed, Site("cuBLAS", role=Use.WORKSPACE)))
+        blocks = (block for segment in lap["segments"] for block in segment["blocks"])
+        sized = {each["address"] for each in blocks if each["requested_size"] in WORKSPACE_SIZES}
+        old = self.recording.live(start)
+        spaces = (at for at in sized & old.keys() if old[at][1].phase != LOADING)
+        self.recording.rename(dict.fromkeys(spaces, _WORKSPACE) | sites)
 
     def timeline(self, name: str) -> Timeline:
         self._replay.most_reserved = max(self._replay.most_reserved, self._most.reserved)
@@ -166,9 +167,6 @@ class HostMeter:
             else:
                 self._free(address)
         self.recording.rename({address: site for address, (_, site) in known.items()})
-
-    def name_workspaces(self) -> None:
-        """The CPU's kernels keep none."""
 
     def timeline(self, name: str) -> Timeline:
         return self.recording.timeline(name, "cpu")

@@ -30,6 +30,8 @@ class Pass:
     inputs: Any
     """Positional and by keyword, as blanks."""
     elements: int
+    is_padded: bool
+    """A mask among them leaves something out, for which attention takes more."""
     autocast: str
     modes: list[tuple[Any, bool]]
     """Whether each submodule is training."""
@@ -37,6 +39,10 @@ class Pass:
     has_loss: bool = False
     largest_output: "weakref.ref[Any] | None" = None
     keep_output: bool = True
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        return self.elements, self.has_loss, self.is_padded
 
 
 @dataclass(eq=False)
@@ -64,10 +70,7 @@ class Network:
         seen.keep_output = bool(seen.largest_output and seen.largest_output() is not None)
         self.accumulates |= accumulates
         self.sizes.add(seen.elements)
-        if not self.largest or (seen.elements, seen.has_loss) > (
-            self.largest.elements,
-            self.largest.has_loss,
-        ):
+        if not self.largest or seen.rank > self.largest.rank:
             self.largest = seen
 
     def trained(self) -> list[Any]:

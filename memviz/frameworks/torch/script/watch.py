@@ -171,10 +171,12 @@ class Watch:
         blanks = Replacing(blank_of)
         inputs = blanks.within((args, kwargs), "")
         elements = sum(each.numel() for each in blanks.met.values())
-        whole = network.module()
+        masks = (blank_of(each) for name, each in blanks.met.items() if "mask" in name)
+        is_padded = any(not (each.is_meta or each.numpy().all()) for each in masks)
+        whole, autocast = network.module(), autocast_of(self.account.device)
         modes = [(each, each.training) for each in module.modules()]
         model = getattr(whole, network.method) if network.method else whole
-        network.open = Pass(model, inputs, elements, autocast_of(self.account.device), modes)
+        network.open = Pass(model, inputs, elements, is_padded, autocast, modes)
         return True
 
     def _end_call(self, module: Any, result: Any) -> None:
@@ -220,6 +222,7 @@ class Watch:
             had_gradients = {each: _has_gradients(each) for each in ending}
         account.phase, account.line = BACKWARD, users_line()
         account.mark(BACKWARD)
+        self._name_its_backward(loss, "loss")
         yield
         with account.paused():
             for network in filter(_has_gradients, ending):
