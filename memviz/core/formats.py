@@ -28,6 +28,11 @@ def _integers(_: object, items: Any) -> Any:
     return np.array(msgspec.convert(items, list[int]), dtype=np.int64)
 
 
+def decoded(content: bytes, record_type: type[T]) -> T:
+    """Of what `encoded` has just made."""
+    return msgspec.json.decode(content, type=record_type, dec_hook=_integers)
+
+
 def save_record(path: FilePath, kind: str, record: object) -> None:
     document = {"format": f"memviz-{kind}", "version": FORMAT_VERSIONS[kind], kind: record}
     write_file(path, encoded(document) + b"\n")

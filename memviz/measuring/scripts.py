@@ -79,9 +79,9 @@ def run(
         eager = _launched(command, request, {"TORCHDYNAMO_DISABLE": "1"}, output)
         if eager.report and (not eager.status or eager.report.shortage):
             ending, report = eager, eager.report
-            report.doubts[
+            report.doubt(
                 "It could not be rehearsed under torch.compile. These figures are of the eager run."
-            ] = None
+            )
     return _judged(Run(request.name), report, ending, request)
 
 

@@ -56,12 +56,11 @@ def steers(frames: Iterable[FrameType], level: int, *, in_model: bool) -> bool:
 def expects_a_shortage(frames: Iterable[FrameType]) -> bool:
     """Whether one of these calls is within a `try` that is made for running out of memory."""
     for frame in frames:
-        scope = _scope_of(frame.f_code, frame.f_lineno)
-        for node in _within(scope.body if scope else ()):
-            is_try = isinstance(node, ast.Try) and node.handlers
-            if is_try and node.lineno <= frame.f_lineno < node.handlers[0].lineno:
-                if any(_OF_MEMORY.search(ast.unparse(each)) for each in node.handlers):
-                    return True
+        scope = _scope_of(frame.f_code, line := frame.f_lineno)
+        tries = (each for each in _within(scope.body if scope else ()) if isinstance(each, ast.Try))
+        around = (e for e in tries if e.handlers and e.lineno <= line < e.handlers[0].lineno)
+        if any(_OF_MEMORY.search(ast.unparse(handler)) for e in around for handler in e.handlers):
+            return True
     return False
 
 
@@ -243,7 +242,7 @@ class _Flow:
         values |= {code.co_varnames[0]: callee.__self__} if inspect.ismethod(callee) else {}
         levels = dict(zip(names, given, strict=False)) | named
         variables = function.__globals__ | values
-        return scope and _Flow(scope, variables, levels, self._in_model, self._depth + 1)
+        return _Flow(scope, variables, levels, self._in_model, self._depth + 1) if scope else None
 
     def _value(self, node: ast.AST) -> Any:
         """Of a name, with its attributes. For an item it is that of the whole."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from memviz.core.formats import decoded
 from memviz.frameworks import standin
 from memviz.frameworks.script.reports import REPORT, REQUEST, STOPPED, Report, Request
 from memviz.frameworks.script.start import FAILURE
@@ -46,7 +47,7 @@ def launch(
         )
         with _janitor(script, scratch, "KILL" if request.gpu else "TERM"):
             is_stopped = _wait(script, shared / STOPPED, is_real=not request.gpu)
-        reports = [pickle.loads(each.read_bytes()) for each in shared.glob(f"{REPORT}-*")]
+        reports = [decoded(each.read_bytes(), Report) for each in shared.glob(f"{REPORT}-*")]
         fullest = max(reports, key=_fullness, default=None)
         failure = (shared / FAILURE).read_text("utf-8") if (shared / FAILURE).exists() else ""
         where, _, error = failure.partition("\n")

@@ -43,11 +43,11 @@ class Report:
     """The one that the script has not got over."""
     went_on: bool = False
     """Past that shortage, on a stand-in that grew."""
-    doubts: dict[str, None] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)
     """Sentences, each of which rules out a verdict."""
-    worst_cases: dict[str, None] = field(default_factory=dict)
+    worst_cases: list[str] = field(default_factory=list)
     """The lines at which a mask was taken to select everything."""
-    remarks: dict[str, None] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
     graphs: dict[str, Graph] = field(default_factory=dict)
     untraced: dict[str, str] = field(default_factory=dict)
     has_worked: bool = False
@@ -55,3 +55,9 @@ class Report:
     is_compiled: bool = False
     refusal: str = ""
     """Why the plan could not be put on the script's model."""
+
+    def doubt(self, sentence: str) -> None:
+        self.doubts += [sentence] * (sentence not in self.doubts)
+
+    def remark(self, sentence: str) -> None:
+        self.remarks += [sentence] * (sentence not in self.remarks)

@@ -15,6 +15,8 @@ from memviz.frameworks.script.frames import is_ours, line_among
 
 FAILURE = "failure"
 """The file with the last error that nothing caught."""
+_HAND_ON = {"_run", "_launched", "wrapped", "_backward", "_method", "__torch_function__", "call"}
+"""Our functions between a script and PyTorch, which its traceback would not have without us."""
 
 
 def begin(folder: Path) -> None:
@@ -40,5 +42,6 @@ def _fail(
     if type(error).__name__ != "OutOfMemoryError":
         own = None
         for frame, line in reversed(calls):
-            own = own if is_ours(frame) else TracebackType(own, frame, frame.f_lasti, line)
+            if not (is_ours(frame) and frame.f_code.co_name in _HAND_ON):
+                own = TracebackType(own, frame, frame.f_lasti, line)
         show(type(error), error.with_traceback(own), own)

@@ -97,7 +97,7 @@ def _connection_accepts(begin: Any, connection: Any, args: Any, kwargs: Any) -> 
 
 
 def _transport_accepts(library: str, send: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    [request] = (*args, *kwargs.values())
+    request = args[0] if args else kwargs["request"]
     if _READS.match(f"{request.method} {request.url}"):
         return send(request)
     return import_module(library).Response(200, json={})

@@ -76,7 +76,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
     return cudaEventCreate(event);
 }
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t from, cudaEvent_t to) {
-    *milliseconds = 0;
+    *milliseconds = 1000; /* So that a compiler that tunes its kernels tries each only once. */
     return 0;
 }
 

@@ -209,7 +209,7 @@ __attribute__((constructor)) static void begin_shadow(void) {
     DECIDE(ALLOW);
     struct sock_fprog filter = {rule - rules, rules};
     struct sigaction action = {.sa_sigaction = on_call, .sa_flags = SA_SIGINFO | SA_NODEFER};
-    if (sigaction(SIGSYS, &action, NULL) || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ||
+    if ((int)NEXT(sigaction)(SIGSYS, &action, NULL) || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ||
         prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter)) {
         perror("A rehearsal needs seccomp to keep your files safe, and this system refuses it");
         _exit(1);
@@ -225,3 +225,8 @@ __attribute__((constructor)) static void begin_shadow(void) {
     }
 NEVER_BLOCKS(sigprocmask)
 NEVER_BLOCKS(pthread_sigmask)
+
+/* Nor may its handler be replaced, as LLVM would. */
+int sigaction(int number, const struct sigaction *wanted, struct sigaction *before) {
+    return NEXT(sigaction)(number, shadow_root && number == SIGSYS ? NULL : wanted, before);
+}

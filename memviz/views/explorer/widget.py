@@ -159,6 +159,8 @@ def _namer(model: str, folder: FilePath) -> Callable[[str, str], Path]:
 class _Shell(widgets.VBox, Generic[Shown]):  # type: ignore[misc]
     """The canvas, and the ways to take away what it shows."""
 
+    children: Any
+
     def __init__(self, shown: Shown, sources: Sources) -> None:
         self._shown: Shown = shown
         self._sources, self._lock, self._code_shown = sources, threading.RLock(), False

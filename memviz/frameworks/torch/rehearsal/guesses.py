@@ -4,6 +4,7 @@ A script must get on: a loss of zero may be divided by, and one that is not fini
 unknown tensor is taken to hold one ordinary number throughout, and a mask to select everything.
 """
 
+import math
 import weakref
 from contextlib import suppress
 from enum import Enum, auto
@@ -20,6 +21,7 @@ from memviz.frameworks.torch.storages import Layout, is_plain
 
 _MOST_ELEMENTS = 1 << 22
 """In a tensor that is filled in on the host. A larger one reads as zeros."""
+_MOST_EXPERTS = 1024
 _CHOOSERS = {"topk", "argmax", "max", "sort", "multinomial"}
 _address = private.storage_address
 
@@ -50,7 +52,7 @@ class Guesses(HostValues):
         if not all(map(is_plain, given + written)):
             return call.results
         with private.without_autocast(), torch.no_grad():
-            if self._log.reads != reads:
+            if self._log.reads != reads and (self._depth == 1 or call.traits.kind == "nonzero"):
                 self._log.reads = reads  # no outer kernel is to answer them again
                 is_ours = not reading_line()  # a plan's own checks expect zeros
                 return call.results if is_ours else self._answered(call, given)
@@ -72,7 +74,12 @@ class Guesses(HostValues):
             self._on_read(Read.SELECTS) if count else None
             return call.results.resize_(count, given[0].ndim)
         has_a_length = call.traits.kind == "bincount" and len(call.args) > 2 and call.args[2] > 1
-        self._on_read(Read.SIZE if on_card and not has_a_length else Read.VALUE)
+        if not on_card:
+            self._on_read(Read.VALUE)
+        elif torch.Tag.dynamic_output_shape not in call.operator.tags:
+            return call.results
+        elif not has_a_length:
+            self._on_read(Read.SIZE)
         if sum(map(torch.numel, given)) > _MOST_ELEMENTS:
             return call.results
         try:
@@ -89,7 +96,7 @@ class Guesses(HostValues):
         kind, is_single = call.traits.kind, result.numel() == 1
         if result.dtype == torch.bool and not is_single:
             is_nan = kind == "isnan" or (kind == "ne" and call.args[0] is call.args[1])
-            is_infinite = kind in ("isinf", "eq") and call.args[-1] in (float("inf"),)
+            is_infinite = kind == "eq" and _is_infinity(call.args[-1])
             is_of_masks = kind in ("logical_or", "bitwise_or", "to_copy", "copy")
             is_of_none = is_of_masks and not any(map(self._guess, given[kind == "copy" :]))
             return False if is_nan or is_infinite or is_of_none else None
@@ -119,7 +126,7 @@ class Guesses(HostValues):
 
     def _route(self, scores: Any, chosen: Any) -> None:
         """Each token goes to the next experts in turn."""
-        if chosen.dtype == torch.int64 and scores.ndim > 1 and chosen.is_contiguous():
+        if chosen.dtype == torch.int64 and scores.ndim > 1 and scores.shape[-1] <= _MOST_EXPERTS:
             turns = torch.arange(chosen.numel(), device="cpu") % scores.shape[-1]
             self._remember(chosen, turns.untyped_storage(), is_fill=False)
             self._on_read(Read.ROUTES)
@@ -135,3 +142,7 @@ class Guesses(HostValues):
         else:
             watch = weakref.ref(tensor.untyped_storage(), lambda _: guesses.pop(address, None))
             guesses[address] = watch, number
+
+
+def _is_infinity(value: Any) -> bool:
+    return isinstance(value, float) and math.isinf(value)

@@ -34,6 +34,7 @@ class HollowWeights:
     def __init__(self) -> None:
         self._declared, self._weights = 0, WeakIdKeyDictionary()
         self._library: Any = None
+        self._advise = ctypes.CDLL(None).madvise
         torch.nn.modules.module.register_module_parameter_registration_hook(self._declare)
         wrapt.wrap_function_wrapper(torch, "load", _mapped)
 
@@ -64,7 +65,7 @@ class HollowWeights:
             storage = weight.untyped_storage()
             start = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
             size = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
-            _advise(ctypes.c_void_p(start), ctypes.c_size_t(max(size, 0)), mmap.MADV_DONTNEED)
+            self._advise(ctypes.c_void_p(start), ctypes.c_size_t(max(size, 0)), mmap.MADV_DONTNEED)
 
     def _override(self) -> Any:
         library, aten = torch.library.Library("aten", "IMPL"), torch.ops.aten
@@ -86,9 +87,6 @@ class HollowWeights:
             whole = torch.cat([each.to("meta") for each in first], *args, **kwargs)
             return torch.empty_like(whole, device="cpu")
         return first
-
-
-_advise = ctypes.CDLL(None).madvise if os.name == "posix" else None
 
 
 def _with_a_tensor(operator: Any, args: Any) -> Any:

@@ -83,25 +83,27 @@ class HostValues:
         """The results of a call that the host cannot repeat. The log had `reads` before it."""
         return call.results
 
+    @property
+    def _depth(self) -> int:
+        return getattr(self._here, "depth", 0)
+
     @contextmanager
     def _watching(self) -> Iterator[None]:
         """Kernels call each other. The outermost answers for what they have read and launched."""
-        if getattr(self._here, "is_inside", False):
-            yield
-            return
         if self._log.launches != self._launches:
             self._distrust_unread()
-        reads, self._here.is_inside = self._log.reads, True
+        reads, self._here.depth = self._log.reads, self._depth + 1
         try:
             yield
         finally:
-            self._launches, self._here.is_inside = self._log.launches, False
-            self._log.require_known_calls()
-        if self._log.reads != reads and (line := reading_line()):
+            self._launches, self._here.depth = self._log.launches, self._depth - 1
+            if not self._depth:
+                self._log.require_known_calls()
+        if self._log.reads != reads and not self._depth and (line := reading_line()):
             self.unknown_reads[line] = None
 
     def _distrust_unread(self) -> None:
-        """A kernel that is not PyTorch's has run, and may have filled what was made for it."""
+        """A kernel has run between operators, and may have filled what was made for it."""
         while self._unread:
             self._contents.pop(self._unread.pop(), None)
 

@@ -113,7 +113,7 @@ class Account:
         if shortage and shortage.phase in phases and not self.report.went_on:
             self.report.shortage = None
             said = f"It ran out of memory at {shortage.where}, and went on."
-            self.report.remarks[said] = None
+            self.report.remark(said)
 
     def note_shortage(self, asked: int) -> None:
         if not (self.report.went_on or self._is_closed):
@@ -139,9 +139,8 @@ class Account:
                 within = import_module(_GRAPHS).within
                 report.graphs[network.name] = within(graph, report.timeline, network.last_step)
         report.is_compiled = private.has_compiled()
-        if log := standin.log():
-            if sizes := log.assumed_sizes():
-                report.remarks[f"Assumed, since only a card knows it: {'; '.join(sizes)}."] = None
+        if (log := standin.log()) and (sizes := log.assumed_sizes()):
+            report.remark(f"Assumed, since only a card knows it: {'; '.join(sizes)}.")
         return report
 
     def abandon(self) -> None:
@@ -157,7 +156,7 @@ class Account:
         each_round = round(self.report.steps / max(min(counts), 1))
         if min(counts) < 2 or not laps.has_stopped_growing(each_round):
             return False
-        if any(len(each.sizes) > 1 for each in self.networks.all):
+        if self.networks.vary:
             return self.report.steps >= _MOST_STEPS // 2 and laps.has_same_peak(each_round)
         return self._passes >= _MANY_PASSES or (
             min(counts) >= _LEAST_STEPS and laps.has_same_peak(each_round)
@@ -187,15 +186,15 @@ class Account:
             meter = self.laps.meter
             meter.index = device.index if meter.index is None else meter.index
             if device.index != meter.index:
-                self.report.remarks[f"Only cuda:{meter.index} is shown."] = None
+                self.report.remark(f"Only cuda:{meter.index} is shown.")
         elif device.type not in ("cpu", "meta"):
-            self.report.doubts[f"{name} is on {device.type}, which memviz cannot watch."] = None
+            self.report.doubt(f"{name} is on {device.type}, which memviz cannot watch.")
 
     def _use(self, meter: CardMeter | HostMeter) -> None:
         if self.laps:
             self.laps.meter.close()
         self.laps = Laps(meter, lambda: self.networks.known(meter.kind))
-        if meter.kind == "cpu":
+        if isinstance(meter, HostMeter):
             start = getattr(*private.StartsProfiler)
 
             def give_way(*args: Any, **kwargs: Any) -> Any:
@@ -204,12 +203,12 @@ class Account:
 
             self.patches.enter_context(patch.object(*private.StartsProfiler, give_way))
 
-    def _give_way(self, meter: Any) -> None:
+    def _give_way(self, meter: HostMeter) -> None:
         """There is one profiler, and the script's own use of it goes first."""
-        if self.laps and self.laps.meter is meter and not meter.has_given_way:
+        if self.laps and self.laps.meter == meter and not meter.has_given_way:
             self.end_lap(meanwhile=lambda: setattr(meter, "has_given_way", True))
             said = f"The script starts a profiler at {users_line()}, and nothing later is recorded."
-            self.report.doubts[said] = None
+            self.report.doubt(said)
 
     def _use_the_card(self) -> None:
         if self._is_closed or (self._from_now and self.laps and self.networks.all):
@@ -245,4 +244,9 @@ class Account:
 def _weakly(account: Account) -> Callable[..., None]:
     """PyTorch keeps an observer for good."""
     reference = weakref.ref(account)
-    return lambda _card, asked, *_: (own := reference()) and own.note_shortage(asked)
+
+    def observe(_card: int, asked: int, *_: int) -> None:
+        if own := reference():
+            own.note_shortage(asked)
+
+    return observe

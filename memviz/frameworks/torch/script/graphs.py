@@ -19,6 +19,7 @@ from memviz.core.sharding import DDP
 from memviz.core.timeline import BACKWARD, FORWARD, OPTIMIZER, Timeline, Use
 from memviz.core.workload import Workload
 from memviz.frameworks import dispatch
+from memviz.frameworks.torch import private
 from memviz.frameworks.torch.model.scope import inner_plans_off
 from memviz.frameworks.torch.model.wrappers import module_and_method, unwrapped
 from memviz.frameworks.torch.script.networks import Network, Pass
@@ -60,8 +61,10 @@ def traced(network: Network, optimizers: list[Any], device: str, gpu: str | None
                 raise
             [graph], has_loss = dispatch.trace_all([workload]), False
     made_up = f"The script's loss was not followed, so {network.name}'s own or a sum stands for it."
+    eager = f"These figures are of {network.name} run eagerly, as it is under a plan."
+    doubts = graph.doubts + (made_up,) * (not has_loss) + (eager,) * private.has_compiled()
     sizes = {"batch": graph.batch} | ({"length": graph.length} if graph.length else {})
-    return replace(graph, chosen=sizes, doubts=graph.doubts + (made_up,) * (not has_loss))
+    return replace(graph, chosen=sizes, doubts=doubts)
 
 
 def _as_in(seen: Pass, module: Any) -> ExitStack:

@@ -86,6 +86,11 @@ class Networks:
         self._places: dict[int, tuple[weakref.ref[Any], Network, str]] = {}
         """By the identity of its attributes, which a module shares with its planned form."""
 
+    @property
+    def vary(self) -> bool:
+        """Whether their batches differ in size."""
+        return any(len(each.sizes) > 1 for each in self.all)
+
     def place_of(self, module: Any) -> tuple[Network, str] | None:
         """Its network, and its name in the script."""
         found = self._places.get(id(vars(module)))
@@ -128,7 +133,8 @@ class Networks:
                 named += [(f"{name}.grad", Use.WEIGHT_GRADIENT, each.grad) for name, each in leaves]
         for optimizer in self.optimizers:
             for weight, state in optimizer.state.items():
-                name, parts = names.get(id(weight), "weight"), getattr(state, "items", dict)()
+                name = names.get(id(weight), "weight")
+                parts = state.items() if isinstance(state, dict) else ()
                 named += [(f"{name}.{key}", Use.OPTIMIZER_STATE, each) for key, each in parts]
         return {
             storage.data_ptr(): (storage.nbytes(), Site(name, role=use))

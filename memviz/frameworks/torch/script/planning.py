@@ -37,7 +37,7 @@ class Planning:
         """Why no module has taken the plan, if none has."""
         if self._has_applied or not self._plan.recomputed:
             return ""
-        modules = (each.module() for each in self._watch.networks.all if each.trained())
+        modules: Any = (each.module() for each in self._watch.networks.all if each.trained())
         try:
             planned.apply(max(modules, key=lambda each: len(list(each.modules()))), self._plan)
         except (MemvizError, ValueError) as error:

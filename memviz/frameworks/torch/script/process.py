@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from memviz.core.formats import encoded
 from memviz.frameworks.script.frames import users_line
 from memviz.frameworks.script.reports import REPORT, REQUEST, STEADY, STOPPED, Report, Request
 from memviz.frameworks.torch.script import planning, rehearsing, trainers
@@ -88,9 +89,7 @@ class _Process:
         steps = f"{report.steps} step{'s' * (report.steps != 1)}"
         stopped = f"Stopped after {steps}, at {line or users_line()}"
         later = "evaluation, saving" if not self._evaluation.has_run else "saving"
-        report.remarks = {
-            f"{stopped}. Not reached: {later} and all that comes later.": None
-        } | report.remarks
+        report.remarks.insert(0, f"{stopped}. Not reached: {later} and all that comes later.")
         self._doubt_the_rest()
         is_first = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
         self._end()
@@ -107,15 +106,16 @@ class _Process:
         account, report = self._account, self._report
         counts = list(account.networks.optimizers.values())
         if leak := account.laps.leak if account.laps else 0:
-            report.doubts[f"Its memory was still growing, by {format_size(leak)} a step."] = None
+            report.doubt(f"Its memory was still growing, by {format_size(leak)} a step.")
         elif report.steps < 2:
-            report.doubts["A first step is smaller than those that follow."] = None
+            report.doubt("A first step is smaller than those that follow.")
         if 0 in counts:
-            report.remarks["Not reached: the first step of one of its optimizers."] = None
-        if any(len(each.sizes) > 1 for each in account.networks.all):
-            if not self._evaluation.has_tried_the_longest:
-                said = "Its batches differ in size, and a larger one may come: steps=None (--steps all) sees them all."
-                report.remarks[said] = None
+            report.remark("Not reached: the first step of one of its optimizers.")
+        if account.networks.vary and not self._evaluation.has_tried_the_longest:
+            report.remark(
+                "Its batches differ in size, and a larger one may come: steps=None (--steps all) "
+                "sees them all."
+            )
 
     def _end(self) -> None:
         atexit.unregister(self._end)
@@ -127,5 +127,5 @@ class _Process:
         if worker := sys.modules.get("memviz.frameworks.worker"):
             worker.end_idle()
         with suppress(FileNotFoundError):  # memviz has gone
-            (draft := self._folder / f"draft-{self._id}").write_bytes(pickle.dumps(report))
+            (draft := self._folder / f"draft-{self._id}").write_bytes(encoded(report))
             draft.rename(self._folder / f"{REPORT}-{self._id}")

@@ -8,6 +8,9 @@ from itertools import dropwhile
 from typing import Any
 
 import torch
+import wrapt
+from torch.distributed import GradBucket
+from torch.futures import Future
 
 from memviz.frameworks import standin
 from memviz.frameworks.script import dependence
@@ -25,14 +28,27 @@ _BOOKKEEPERS = ("torch", "torchmetrics", "contextlib")
 def begin(watch: Watch) -> None:
     private.when_cuda_starts(lambda: _Rehearsal(watch))
     private.with_fake_process_groups()
+    wrapt.wrap_function_wrapper(torch.nn.parallel.DistributedDataParallel, "forward", _summing)
     hollow, account = HollowWeights(), watch.account
 
     def doubt(module: Any, _: Any) -> None:
         if not (torch.compiler.is_compiling() or account.is_paused) and hollow.runs_on_host(module):
             said = f"{users_line()} runs a large model on the CPU, whose weights a rehearsal lacks."
-            account.report.doubts[said] = None
+            account.report.doubt(said)
 
     torch.nn.modules.module.register_module_forward_pre_hook(doubt)
+
+
+def _summing(forward: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    """DDP waits for its sums, and a fake group gives none back. They are made in place."""
+
+    def at_once(_: object, bucket: GradBucket) -> Future[torch.Tensor]:
+        (done := Future()).set_result(bucket.buffer())
+        return done
+
+    if not model._comm_hooks:
+        model.register_comm_hook(None, at_once)
+    return forward(*args, **kwargs)
 
 
 class _Rehearsal(Guesses):
@@ -56,8 +72,8 @@ class _Rehearsal(Guesses):
         return kernel()
 
     def _is_routing(self) -> bool:
-        names = (type(module).__name__ + path for module, path in self._watch.here.calls[1:])
-        return any(_ROUTES.search(each) for each in list(names)[-2:])
+        names = (type(module).__name__ + path for module, path in self._watch.here.calls[-2:])
+        return any(map(_ROUTES.search, names))
 
     def _on_read(self, read: Read) -> None:
         if self._watch.account.is_paused:
@@ -82,14 +98,14 @@ class _Rehearsal(Guesses):
         line = line_named(frames[0].f_code.co_filename, frames[0].f_lineno)
         line += f" (from {users_line()})" * (line != users_line() != "")
         if read is Read.ROUTES:
-            self._report.remarks["Assumed: its tokens go to all experts evenly."] = None
+            self._report.remark("Assumed: its tokens go to all experts evenly.")
         elif read is Read.SELECTS:
             if in_model or dependence.steers(frames, dependence.SIZE, in_model=False):
-                self._report.worst_cases[line] = None
+                self._report.worst_cases += [line] * (line not in self._report.worst_cases)
         else:
             level = dependence.SIZE if read is Read.SIZE else dependence.VALUE
             if (in_model and read is Read.SIZE) or dependence.steers(
                 frames, level, in_model=in_model
             ):
                 said = f"What runs after {line} hangs on values that a rehearsal does not compute."
-                self._report.doubts[said] = None
+                self._report.doubt(said)

@@ -51,7 +51,7 @@ def has_real_peers(account: Account) -> bool:
 
 
 def schedule(account: Account, evaluation: Evaluation, stop: Callable[[], None]) -> bool:
-    """Whether a trainer is running. It will then do the rest, and call `stop`, as this step ends."""
+    """Whether a trainer runs. As this step ends it will do the rest, and call `stop`."""
     for frame in stack():
         with variables_of(frame) as variables:
             trainer = variables.pop("self", None)
@@ -74,8 +74,7 @@ def _of_transformers(
     )
 
     def finish(*_: Any, **__: Any) -> None:
-        varies = any(len(each.sizes) > 1 for each in account.networks.all)
-        if account.request.gpu and varies:
+        if account.request.gpu and account.networks.vary:
             evaluation.has_tried_the_longest = _train_on_the_longest(trainer)
         if is_due and data is not None:
             # With metrics it gathers all outputs. Their values do not matter.
@@ -114,7 +113,7 @@ def _longest_first(data: Any, count: int | None = None) -> Any:
         lists = (
             each
             for each in rows[row].values()
-            if isinstance(each, list) or getattr(each, "ndim", 0)
+            if isinstance(each, list) or (hasattr(each, "reshape") and each.ndim)
         )
         return sum(map(len, lists))
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -28,12 +28,20 @@ _AGAIN = FORWARD + BACKWARD
 """The phase of a module that is called within the backward pass."""
 
 
+class _Outermost(NamedTuple):
+    """A call from outside any module."""
+
+    network: Network | None = None
+    """Whose pass it begins."""
+    arguments: tuple[Any, Any] | None = None
+    """If a tape may need them."""
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.calls: list[tuple[Any, str]] = []
         """The modules that are running, with their names."""
-        self.outermost: tuple[Network | None, Any, Any, bool] = None, (), {}, False
-        """Its network, its arguments, and whether it begins a pass."""
+        self.outermost = _Outermost()
 
 
 class Watch:
@@ -44,7 +52,6 @@ class Watch:
         self.here, self._taping = _Thread(), Taping()
         self._thread, self._patches = threading.get_ident(), account.patches
         self._last_called: Any = None
-        self._after_backward = OPTIMIZER
         self._depth_of_steps = 0
         warnings.filterwarnings("ignore", ".*torch.compile.*when there are global hooks")
         for hook in (
@@ -106,8 +113,8 @@ class Watch:
             with account.paused():
                 self._begin_call(module, args, kwargs)
         elif len(calls) == 1 and "forward" in vars(calls[0][0]):
-            network, *_, begins_a_pass = self.here.outermost
-            if network and network.open and begins_a_pass:  # accelerate puts its autocast there
+            network = self.here.outermost.network
+            if network and network.open:  # accelerate puts its autocast there
                 network.open.autocast = network.open.autocast or autocast_of(account.device)
         place = self.networks.place_of(module)
         calls.append((module, place[1] if place else calls[-1][1] if calls else ""))
@@ -161,8 +168,8 @@ class Watch:
         if network and is_whole and kwargs is not None and account.is_early:
             network.inputs = [weakref.ref(each) for each in tensors_held_by((args, kwargs))]
             begins_a_pass = is_trained and self._begin_pass(network, module, args, kwargs)
-        taped = (args, kwargs) if self._taping.tapes and kwargs is not None else (None, None)
-        self.here.outermost = network, *taped, begins_a_pass
+        arguments = (args, kwargs) if self._taping.tapes and kwargs is not None else None
+        self.here.outermost = _Outermost(network if begins_a_pass else None, arguments)
 
     def _begin_pass(self, network: Network, module: Any, args: Any, kwargs: Any) -> bool:
         is_waiting = network.open and network.open.tape and network.open.tape.is_open
@@ -180,14 +187,13 @@ class Watch:
         return True
 
     def _end_call(self, module: Any, result: Any) -> None:
-        network, args, kwargs, begins_a_pass = self.here.outermost
-        self.here.outermost = None, (), {}, False
+        (network, arguments), self.here.outermost = self.here.outermost, _Outermost()
         if result is None:  # it has failed
             return
         self.account.got_through(self.account.phase, LOADING)
-        if args is not None:
-            self._taping.note(module, args, kwargs, result)
-        if network and network.open and begins_a_pass:
+        if arguments:
+            self._taping.note(module, *arguments, result)
+        if network and network.open:
             network.open.tape = Tape(result, self.account.device)
             self._taping.tapes.append(network.open.tape)
             outputs = filter(address_of, tensors_held_by(result))
@@ -204,11 +210,11 @@ class Watch:
         finally:
             self._leave(module, result)
 
-    def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
+    def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if private.current_backward() >= 0 or threading.get_ident() != self._thread:
-            return backward(tensors, *args, **kwargs)  # type: ignore[no-any-return]
+            return backward(tensors, *args, **kwargs)
         with self._in_backward(tensors[0] if isinstance(tensors, tuple | list) else tensors):
-            backward(tensors, *args, **kwargs)
+            return backward(tensors, *args, **kwargs)
 
     @contextmanager
     def _in_backward(self, loss: Any) -> Iterator[None]:
