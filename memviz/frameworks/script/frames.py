@@ -41,13 +41,20 @@ def line_named(path: str, line: int) -> str:
 
 
 def line_among(calls: Iterable[tuple[FrameType, int]]) -> str:
-    """The first that is the user's, as `train.py:41`."""
-    paths = ((frame.f_code.co_filename, line) for frame, line in calls)
-    return next((line_named(path, line) for path, line in paths if is_users(path)), "")
+    """The innermost that is the user's, and the script's own if that is another."""
+    own = [(frame, line) for frame, line in calls if is_users(frame.f_code.co_filename)]
+    of_script = [each for each in own if each[0].f_globals.get("__name__") == "__main__"]
+    lines = (line_named(frame.f_code.co_filename, line) for frame, line in own[:1] + of_script[:1])
+    return ", from ".join(dict.fromkeys(lines))
 
 
-def users_line(frame: FrameType | None = None) -> str:
-    for each in stack(frame):
+def whole_line() -> str:
+    """As `model.py:12, from train.py:41`."""
+    return line_among((each, each.f_lineno) for each in stack())
+
+
+def users_line() -> str:
+    for each in stack():
         if is_users(path := each.f_code.co_filename):
             return line_named(path, each.f_lineno)
     return ""

@@ -12,9 +12,9 @@ from unittest.mock import patch
 
 import torch
 
-from memviz.core.timeline import BACKWARD, LOADING, OPTIMIZER
+from memviz.core.timeline import BACKWARD, EVALUATION, LOADING, OPTIMIZER
 from memviz.frameworks import standin
-from memviz.frameworks.script.frames import users_line
+from memviz.frameworks.script.frames import users_line, whole_line
 from memviz.frameworks.script.reports import Report, Request, Shortage
 from memviz.frameworks.torch import private
 from memviz.frameworks.torch.script.laps import Laps
@@ -45,7 +45,7 @@ class Account:
         self.listener: Callable[[str], None] = lambda event: None
         """Is told of each "call" of a network, each "step" and each "shortage"."""
         self._passes, self._lap_count, self._is_closed = 0, 0, False
-        self._thread = threading.get_ident()
+        self._has_evaluated = False
         private.when_cuda_starts(self._use_the_card)
         if not (self.laps or request.gpu or torch.cuda.device_count()):
             self._use(HostMeter())
@@ -72,6 +72,8 @@ class Account:
 
     def begin_call(self, module: Any, network: Network | None) -> None:
         self.line = users_line()
+        if self.phase == EVALUATION and self.laps and not self._has_evaluated:
+            self._has_evaluated = self.laps.keeps_this_one = True
         if network and (weight := next(module.parameters(), None)) is not None:
             self.report.has_worked |= weight.is_cuda
             self._follow(weight.device, network.name)
@@ -87,6 +89,7 @@ class Account:
         self.report.steps += 1
         self.got_through(OPTIMIZER)
         self.shortages = 0
+        self._has_evaluated &= not self.is_early  # the first after the early steps is kept too
         if self.laps:
             self.end_lap(is_step=True)
             for network in self.networks.all if self.is_early else ():
@@ -118,7 +121,7 @@ class Account:
     def note_shortage(self, asked: int) -> None:
         if not (self.report.went_on or self._is_closed):
             held = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-            where, step = users_line() or self.line, self.report.steps + 1
+            where, step = whole_line() or self.line, self.report.steps + 1
             self.report.shortage = Shortage(where, self.phase, step, asked, *held)
             self.shortages += 1
 

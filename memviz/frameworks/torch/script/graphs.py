@@ -1,6 +1,7 @@
 """From what was seen of a network's steps to its Graph."""
 
 import inspect
+import sys
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
@@ -73,6 +74,8 @@ def _as_in(seen: Pass, module: Any) -> ExitStack:
         stack.enter_context(inner_plans_off())
         for part, is_training in seen.modes:
             stack.enter_context(patch.dict(vars(part), training=is_training))
+        if triton := sys.modules.get("triton"):  # such a kernel only fills what is made for it
+            stack.enter_context(patch.object(triton.JITFunction, "run", lambda *_, **__: None))
         if hasattr(module, "training_step"):  # Lightning would log the fake values
             silent = dict.fromkeys(("log", "log_dict"), lambda *_, **__: None)
             stack.enter_context(patch.dict(vars(module), silent))

@@ -1,7 +1,8 @@
 """Which stretches of a run are kept, and when its memory is steady.
 
-A lap ends with an optimizer's step, or when it has lasted long. The first laps are kept. Of the
-rest, only the one with the highest peak is, so that a run of any length takes bounded memory.
+A lap ends with an optimizer's step, or when it has lasted long. The first laps are kept, and the
+first evaluation. Of the rest, only the one with the highest peak is, so that a run of any length
+takes bounded memory.
 """
 
 from collections.abc import Callable
@@ -21,7 +22,7 @@ _STEPS_OF_A_LEAK = 8
 class Laps:
     def __init__(self, meter: CardMeter | HostMeter, known: Callable[[], Known]) -> None:
         self.meter, self._known = meter, known
-        self.is_early = True
+        self.is_early, self.keeps_this_one = True, False
         self.after_steps: list[Figures] = []
         """The last few."""
         self._highest: tuple[Any, Known] | None = None
@@ -62,7 +63,8 @@ class Laps:
 
     def _end(self, rise: float) -> Figures:
         figures = self.meter.end()
-        if self.is_early and len(self.meter.recording) < _MOST_STEPS:
+        if (self.is_early or self.keeps_this_one) and len(self.meter.recording) < _MOST_STEPS:
+            self.keeps_this_one = False
             self._play_highest()
             self.meter.play(self.meter.lap(), self._known())
         elif figures.allocated > self._kept * rise:

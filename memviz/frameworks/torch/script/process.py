@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from memviz.core.formats import encoded
-from memviz.frameworks.script.frames import users_line
+from memviz.frameworks.script.frames import whole_line
 from memviz.frameworks.script.reports import REPORT, REQUEST, STEADY, STOPPED, Report, Request
 from memviz.frameworks.torch.script import planning, rehearsing, trainers
 from memviz.frameworks.torch.script.account import Account
@@ -64,7 +64,7 @@ class _Process:
             report.refusal = refusal
             self._stop()
         elif event == "step" and self._has_enough(wanted):
-            self._is_stopping, line = True, users_line()
+            self._is_stopping, line = True, whole_line()
             if not trainers.schedule(account, self._evaluation, lambda: self._stop(line)):
                 self._stop()
 
@@ -87,7 +87,7 @@ class _Process:
         """Without unwinding: a `finally` might save a model of three steps over a trained one."""
         report, account = self._report, self._account
         steps = f"{report.steps} step{'s' * (report.steps != 1)}"
-        stopped = f"Stopped after {steps}, at {line or users_line()}"
+        stopped = f"Stopped after {steps}, at {(line or whole_line()).rpartition(' ')[2]}"
         later = "evaluation, saving" if not self._evaluation.has_run else "saving"
         report.remarks.insert(0, f"{stopped}. Not reached: {later} and all that comes later.")
         self._doubt_the_rest()

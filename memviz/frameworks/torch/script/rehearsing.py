@@ -14,7 +14,7 @@ from torch.futures import Future
 
 from memviz.frameworks import standin
 from memviz.frameworks.script import dependence
-from memviz.frameworks.script.frames import is_ours, is_users, line_named, stack, users_line
+from memviz.frameworks.script.frames import is_ours, is_users, line_named, stack, users_line, whole_line
 from memviz.frameworks.torch import private
 from memviz.frameworks.torch.rehearsal.guesses import Guesses, Read
 from memviz.frameworks.torch.rehearsal.hollow import HollowWeights
@@ -96,7 +96,7 @@ class _Rehearsal(Guesses):
             return
         self._judged.add(place)
         line = line_named(frames[0].f_code.co_filename, frames[0].f_lineno)
-        line += f" (from {users_line()})" * (line != users_line() != "")
+        line = ", from ".join(dict.fromkeys(filter(None, (line, *whole_line().split(", from ")))))
         if read is Read.ROUTES:
             self._report.remark("Assumed: its tokens go to all experts evenly.")
         elif read is Read.SELECTS:

@@ -98,6 +98,9 @@ class FakeStep(QuickMode):
                 return self._placed(literal, literal.device)
         elif traits.kind in _LOOKUPS:
             self._require_rows(traits.kind, *args)
+            if traits.kind == "index" and not self._is_constant(args[0]):
+                args = args[0], [part for each in args[1] for part in self._as_positions(each)]
+                tensors = tensors_in(args)
         if traits.is_random or traits.leaves_blank or not all(map(self._is_constant, tensors)):
             if not traits.written and not traits.pinned:
                 return self._shortcuts.call(operator, args, kwargs, tensors)
@@ -123,6 +126,14 @@ class FakeStep(QuickMode):
         if traits.written and is_aside:
             return _in_place(operator, args, kwargs)
         return pytree.tree_map_only(torch.Tensor, lambda each: self._placed(each, device), results)
+
+    def _as_positions(self, index: Any) -> Any:
+        """A mask with values, as one of the labels has, selects a known number of rows."""
+        if index is None or index.dtype != torch.bool or not self._is_constant(index):
+            return [index]
+        with private.without_fake_mode():
+            positions = [each.contiguous() for each in self._real(index).nonzero(as_tuple=True)]
+        return [self._placed(each, index.device) for each in positions]
 
     def _blank(self, constant: Any) -> Any:
         if type(constant) is FakeTensor or not constant.ndim:
