@@ -197,6 +197,8 @@ def run(
     count = {"all": None, STEADY: STEADY}[steps] if steps.isalpha() else int(steps)
     is_piped = 1 in (standard_stream(each) for each in (out, html) if each)
     output = sys.stderr if as_json or is_piped else None
+    if gpu:
+        print("memviz: this is a rehearsal, so any loss it prints is made up.", file=sys.stderr)
     result = mv.run(script, arguments, gpu=gpu, steps=count, plan=plan, cards=cards, output=output)
     text = json.dumps(result.figures()) if as_json else f"\n{result!r}"
     print(text, file=sys.stderr if is_piped else sys.stdout, flush=True)

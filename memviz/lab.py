@@ -25,7 +25,7 @@ _RECORD = ".memviz-notebooks.json"
 
 
 def hand_out_notebooks(folder: Path) -> list[Path]:
-    """Add the notebooks that are missing and renew those never edited. Return all, in order."""
+    """Add the notebooks that are missing, and renew those never edited. Return all, in order."""
     originals = sorted(bundled("notebooks").glob("*.ipynb"))
     if folder.resolve() == bundled("notebooks").resolve():
         return originals
@@ -37,6 +37,9 @@ def hand_out_notebooks(folder: Path) -> list[Path]:
         if not copy.exists() or (copy.is_file() and _digest(copy) == handed_out.get(copy.name)):
             write_file(copy, original.read_bytes())
             handed_out[copy.name] = _digest(original)
+    for name in handed_out.keys() - {each.name for each in originals}:  # it has a new number
+        if (copy := folder / Path(name).name).is_file() and _digest(copy) == handed_out[name]:
+            copy.unlink()
     write_file(folder / _RECORD, json.dumps(handed_out, indent=1).encode())
     return [folder / original.name for original in originals]
 

@@ -124,7 +124,7 @@ def test_a_wheel_works_away_from_the_checkout(tmp_path):
     )
     assert str(tmp_path / "site/memviz/data") in done.stdout
     assert run("lab", "--version", **away).returncode == 0
-    assert len(list((tmp_path / "memviz-notebooks").glob("*.ipynb"))) == 12
+    assert len(list((tmp_path / "memviz-notebooks").glob("*.ipynb"))) == 13
 
 
 def test_the_reference_names_the_whole_interface():

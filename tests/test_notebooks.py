@@ -14,7 +14,7 @@ def outputs_of(path, folder, hidden):
     return [each for cell in cells for each in cell.get("outputs", ())]
 
 
-@pytest.mark.parametrize("number", [1, 5, 7, 8, 9])
+@pytest.mark.parametrize("number", [1, 2, 6, 8, 9, 10])
 def test_without_frameworks_a_cell_says_what_it_needs_and_the_notebook_goes_on(number, tmp_path):
     path = NOTEBOOKS[number - 1]
     said = [each.get("text", "") for each in outputs_of(path, tmp_path, FRAMEWORKS)]

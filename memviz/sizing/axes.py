@@ -1,5 +1,6 @@
 """How far a graph can go along one axis: its batch, its length or its cards."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ from memviz.core.sharding import FSDP, NONE
 from memviz.simulation.profile import Profile
 from memviz.sizing.capacity import Capacity
 from memviz.sizing.verdicts import Verdict
-from memviz.support.errors import ShapeError, UsageError, require_choice
+from memviz.support.errors import DepartureWarning, ShapeError, UsageError, require_choice
 from memviz.support.units import MOST_BYTES
 
 BATCH, LENGTH, CARDS = AXES = ("batch", "length", "cards")
@@ -112,7 +113,8 @@ class Axis:
 
     def _verdict(self, value: int, plan: Plan, capacity: Capacity) -> Verdict:
         graph = self.at(value)
-        return capacity.verdict(Profile(graph, plan, graph.allocator, staged=False))
+        with warnings.catch_warnings(action="ignore", category=DepartureWarning):  # as at batch 1
+            return capacity.verdict(Profile(graph, plan, graph.allocator, staged=False))
 
 
 def _last_true(holds: Callable[[int], bool], start: int, stride: int) -> int:

@@ -34,7 +34,7 @@ def _fail(
     folder: Path, show: Callable[..., object], error: BaseException, trace: TracebackType | None
 ) -> None:
     calls = list(traceback.walk_tb(trace))
-    said = str(error).strip().partition("\n")[0][:300]
+    said = str(error).strip().replace(":\n", ": ").partition("\n")[0][:300]
     where = line_among(reversed(calls))
     if not str(type(error).__module__).startswith("memviz."):
         said = f"{type(error).__name__}: {said}"

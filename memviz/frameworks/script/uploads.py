@@ -91,7 +91,8 @@ def _hub_accepts(write: Any, _: Any, args: Any, kwargs: Any) -> Any:
 def _connection_accepts(begin: Any, connection: Any, args: Any, kwargs: Any) -> Any:
     method, address = (*args, kwargs.get("method"), kwargs.get("url"))[:2]
     if not _READS.match(f"{method} {address}"):
-        connection.close()
+        if connection.sock:
+            connection.sock.close()
         connection.sock = Mock(makefile=lambda *_, **__: io.BytesIO(_ACCEPTED))
     return begin(*args, **kwargs)
 

@@ -48,6 +48,7 @@ static int walk(char *path, int follows, struct place *place) {
         rest += strcspn(rest, "/");
         if (rest - name == 1 && *name == '.') continue;
         int is_up = rest - name == 2 && !strncmp(name, "..", 2);
+        if (is_up && !S_ISDIR(seen_mode(place))) return -ENOENT;
         if (S_ISDIR(place->shadow_mode)) place->is_hidden |= is_replaced(place->shadow);
         else if (place->shadow_mode) place->is_hidden = 1;
         *end++ = '/', end = mempcpy(end, name, rest - name), *end = 0;
@@ -82,14 +83,15 @@ int find_place(int folder, const char *path, int follows, struct place *place) {
     if (*path != '/' && !path_of(folder, whole)) return -ENOENT;
     if (strlen(whole) + strlen(path) + 2 > PATH_MAX) return -ENAMETOOLONG;
     strcat(strcat(whole, "/"), path);
-    for (int links = 0; links < MOST_LINKS; links++)
-        if (!walk(whole, follows, place)) return 0;
-    return -ELOOP;
+    int result = 1;
+    for (int links = 0; result > 0 && links < MOST_LINKS; links++) result = walk(whole, follows, place);
+    return result > 0 ? -ELOOP : result;
 }
 
-/* The path to read in its place. A folder in both trees is read as the real one. */
+/* The path to read in its place, or an empty one. A folder in both trees is read as the real one. */
 static const char *seen(int folder, const char *path, int follows, struct place *place) {
-    if (!shadow_root || !path || !*path || find_place(folder, path, follows, place)) return path;
+    if (!shadow_root || !path || !*path) return path;
+    if (find_place(folder, path, follows, place)) return "";
     if (!seen_mode(place) && (place->is_hidden || place->shadow_mode)) return "";
     int is_in_both = S_ISDIR(place->shadow_mode) && S_ISDIR(place->real_mode);
     int is_real = !place->shadow_mode || (is_in_both && !is_replaced(place->shadow));

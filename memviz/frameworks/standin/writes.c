@@ -152,6 +152,8 @@ static long carry_out(const struct call *call, long *given) {
     if (call->source) {
         if (!seen_mode(&source)) return -ENOENT;
         if (!strcmp(source.real, place.real)) return call->kind == LINKS ? -EEXIST : 0;
+        size_t length = strlen(source.real);
+        if (!strncmp(source.real, place.real, length) && place.real[length] == '/') return -EINVAL;
         if ((error = copy_to_shadow(&source, 1))) return error;
         given[call->source] = (long)(source.is_unshadowed ? source.real : source.shadow);
     }
@@ -174,7 +176,11 @@ static long carry_out(const struct call *call, long *given) {
     if (mode && (call->kind != MOVES || (call->number == SYS_renameat2 && given[5]))) return -EEXIST;
     if (mode && S_ISDIR(mode) != S_ISDIR(seen_mode(&source))) return S_ISDIR(mode) ? -EISDIR : -ENOTDIR;
     if (!place.is_unshadowed && !(S_ISREG(mode) && place.shadow_mode)) error = clear(&place);
-    if (error || (error = ON(place.is_unshadowed ? place.real : place.shadow))) return error;
+    if (error) return error;
+    if ((error = ON(place.is_unshadowed ? place.real : place.shadow))) {
+        if (place.shadow_mode == REMOVED) mark_removed(place.shadow);
+        return error;
+    }
     if (place.real_mode) mark_replaced(&place);
     if (call->kind == MOVES && !source.is_unshadowed && source.real_mode) mark_removed(source.shadow);
     return 0;

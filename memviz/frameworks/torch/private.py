@@ -159,10 +159,10 @@ def compiler_is_off() -> bool:
 
 
 def has_compiled() -> bool:
-    """Whether `torch.compile` has made a graph in this process."""
+    """Whether `torch.compile` has been at work in this process."""
     from torch._dynamo.utils import counters
 
-    return bool(counters["stats"]["unique_graphs"])
+    return bool(counters["frames"]["total"] or counters["stats"]["unique_graphs"])
 
 
 def is_compiled(thing: Any) -> bool:

@@ -72,12 +72,12 @@ class Account:
 
     def begin_call(self, module: Any, network: Network | None) -> None:
         self.line = users_line()
-        if self.phase == EVALUATION and self.laps and not self._has_evaluated:
-            self._has_evaluated = self.laps.keeps_this_one = True
         if network and (weight := next(module.parameters(), None)) is not None:
             self.report.has_worked |= weight.is_cuda
             self._follow(weight.device, network.name)
             self.listener("call")
+        if self.phase == EVALUATION and self.laps and not self._has_evaluated:
+            self._has_evaluated = self.laps.keeps_this_one = True
 
     def end_backward(self) -> None:
         self._passes, self.report.has_worked = self._passes + 1, True

@@ -20,6 +20,8 @@ Known = Mapping[int, tuple[int, Site]]
 _MOST_EVENTS = 400_000
 """In one lap on a card. The earliest are dropped."""
 _WORKSPACE = Site("cuBLAS", role=Use.WORKSPACE)
+_ROLES = {"_apply": Use.WEIGHT, "_unpack": Use.RECOMPUTED, "unpack": Use.RECOMPUTED}
+"""By a function on the stack: `module.to`, and a plan's replay."""
 _MARK = "memviz\t"
 
 
@@ -47,7 +49,7 @@ class CardMeter:
     def __init__(self, patches: ExitStack, *, from_now: bool) -> None:
         self.index: int | None = None
         self._replay, self._most = Replay(self._site_of), Figures()
-        self._sites: dict[tuple[str, str, bool], Site] = {}
+        self._sites: dict[tuple[str, str, Use | None], Site] = {}
         if from_now:
             torch.cuda.reset_peak_memory_stats()
         reset = getattr(*private.ResetsPeak)  # a script may, to print a step's own peak
@@ -105,11 +107,12 @@ class CardMeter:
     def _site_of(self, frames: Any, mark: str) -> Site:
         own = next((each for each in frames if is_users(each["filename"])), None)
         line = line_named(own["filename"], own["line"]) if own else ""
-        is_moved = mark.startswith(_MARK + LOADING) and any(e["name"] == "_apply" for e in frames)
-        if (key := (mark, line, is_moved)) not in self._sites:
+        role = next((_ROLES[e["name"]] for e in frames if e["name"] in _ROLES), None)
+        if (key := (mark, line, role)) not in self._sites:
             unmarked = f"{LOADING if frames else BACKWARD}\t\t"  # in another thread
             site = _site(mark if mark.startswith(_MARK) else unmarked, line)
-            self._sites[key] = site._replace(role=Use.WEIGHT) if is_moved else site
+            is_so = (site.phase, role) in ((LOADING, Use.WEIGHT), (BACKWARD, Use.RECOMPUTED))
+            self._sites[key] = site._replace(role=role) if is_so else site
         return self._sites[key]
 
 

@@ -1,6 +1,7 @@
 """The networks that a script calls, and what is seen of their steps."""
 
 import inspect
+import itertools
 import re
 import weakref
 from collections.abc import Iterable, Iterator
@@ -106,9 +107,9 @@ class Networks:
         frames = [each for each in stack() if not is_ours(each)]
         whole, method = next(_callers(module, reversed(frames)), (module, ""))
         self.all = [each for each in self.all if each.module() is not None or each.is_traced]
-        name = base = _name_of(whole, frames)
-        while name in (each.name for each in self.all):
-            name = f"{base} ({len(self.all) + 1})" if name == base else f"{name}'"
+        base, taken = _name_of(whole, frames), {each.name for each in self.all}
+        names = (f"{base}_{number}" if number > 1 else base for number in itertools.count(1))
+        name = next(each for each in names if each not in taken)
         self.all.append(network := Network(name, weakref.ref(whole), method))
         network.is_trained = bool(network.trained())
         for path, part in whole.named_modules(prefix=name):
@@ -171,13 +172,16 @@ def _callers(module: Any, frames: Iterable[FrameType]) -> Iterator[tuple[Any, st
 
 
 def _name_of(module: Any, frames: list[FrameType]) -> str:
-    """That of the user's outermost variable for it, or else its path in a larger module."""
-    inner = ""
-    for frame in (each for each in reversed(frames) if is_users(each.f_code.co_filename)):
+    """That of the user's outermost variable for it, or else that by which its owner has it."""
+    owned = ""
+    for frame in reversed(frames):
         with variables_of(frame) as variables:
-            modules = {n: e for n, e in variables.items() if issubclass(type(e), torch.nn.Module)}
-        for name, each in modules.items():
-            if each is module and name != "self" and not name.startswith("_"):
-                return name
-            inner = inner or next((n for n, part in each.named_modules() if part is module), "")
-    return inner or "model"
+            names = [name for name, each in variables.items() if each is module]
+            owner = getattr(variables.get("self"), "__dict__", {})
+        names = [name for name in names if name != "self" and not name.startswith("_")]
+        if names and is_users(frame.f_code.co_filename):
+            return names[0]
+        parts = (*owner.items(), *owner.get("_modules", {}).items())
+        own = [name for name, each in parts if each is module and not name.startswith("_")]
+        owned = owned or min(own, key=len, default="")
+    return owned or "model"

@@ -14,7 +14,14 @@ from torch.futures import Future
 
 from memviz.frameworks import standin
 from memviz.frameworks.script import dependence
-from memviz.frameworks.script.frames import is_ours, is_users, line_named, stack, users_line, whole_line
+from memviz.frameworks.script.frames import (
+    is_ours,
+    is_users,
+    line_named,
+    stack,
+    users_line,
+    whole_line,
+)
 from memviz.frameworks.torch import private
 from memviz.frameworks.torch.rehearsal.guesses import Guesses, Read
 from memviz.frameworks.torch.rehearsal.hollow import HollowWeights

@@ -75,7 +75,9 @@ def _of_transformers(
 
     def finish(*_: Any, **__: Any) -> None:
         if account.request.gpu and account.networks.vary:
+            account.is_early = True  # so that its graph is of that batch
             evaluation.has_tried_the_longest = _train_on_the_longest(trainer)
+            account.is_early = False
         if is_due and data is not None:
             # With metrics it gathers all outputs. Their values do not matter.
             trainer.compute_metrics = trainer.compute_metrics and (lambda *_, **__: {})

@@ -1,0 +1,319 @@
+"""`run` and `record`, held against the same scripts run alone."""
+
+import http.server
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import command
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import memviz as mv
+from memviz.frameworks import standin
+from memviz.frameworks.script.launch import launch
+from memviz.frameworks.script.reports import Request
+from memviz.support.cards import card_named
+
+SCRIPTS = Path(__file__).parent / "scripts"
+LOOP = SCRIPTS / "loop.py"
+MIB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def lines_marked(script, word):
+    lines = enumerate(script.read_text().splitlines(), 1)
+    return [f"{script.name}:{number}" for number, line in lines if line.endswith(f"# {word}")]
+
+
+def alone(*arguments, gpu=None):
+    settings = standin.environment(card_named(gpu)) if gpu else {}
+    words = [sys.executable, *map(str, arguments)]
+    return subprocess.check_output(words, env=os.environ | settings, text=True)
+
+
+def peaks_in(output):
+    return tuple(map(int, re.search(r"^peak (\d+) (\d+)", output, re.M).groups()))
+
+
+def written(text):
+    Path("train.py").write_text(text)
+    return "train.py"
+
+
+def phases_of(run):
+    return set(run.timeline.steps.phases.values) - {"before"}
+
+
+def test_from_a_script_that_fails_to_one_that_fits(capfd):
+    done = command.run("run", "--gpu", "T4", "--out", "run.json", "--html", "p.html", LOOP, 768, 99)
+    failed, [line] = mv.Run.load("run.json"), lines_marked(LOOP, "forward")
+    assert (done.returncode, failed.fits, failed.steps) == (1, False, 2)
+    assert "does not fit, by " in done.stdout and "Traceback" not in done.stderr
+    assert f"memory at loop.py:{int(line[8:]) + 1}, in the forward" in failed.problem
+    assert failed.timeline.reserved_bytes > failed.room_bytes and "a plan" in failed.advice
+    assert failed.problem in Path("p.html").read_text()
+    assert phases_of(failed) == {"loading", "forward", "backward", "optimizer"}
+    holders = failed.timeline.holders()["tensor"].tolist()
+    assert {f"net.*.*: {line}", "net.*.*.weight.exp_avg"} <= set(holders)
+
+    graph = mv.trace("run.json")
+    assert (graph.batch, graph.setup.autocast, graph.doubts) == (768, "float16", ())
+    smaller, _ = peaks_in(alone(LOOP, 40, 3, gpu="T4"))
+    predicted = mv.simulate(graph.at(batch=40)).iteration.allocated_bytes
+    assert predicted == pytest.approx(smaller, rel=0.01)
+
+    plan = mv.fit(failed, "T4", effort="quick").plan
+    mended = mv.run(LOOP, [768, 3], gpu="T4", plan=plan, steps=None)
+    assert mended.fits and mended.timeline.origin.label == "rehearsed (CUDA)"
+    timeline = mended.timeline
+    assert (timeline.allocated_bytes, timeline.reserved_bytes) == peaks_in(capfd.readouterr().out)
+    predicted = mv.simulate(graph, plan).iteration.allocated_bytes
+    assert predicted == pytest.approx(timeline.allocated_bytes, rel=0.01)
+
+
+def test_a_real_run_trains_bit_for_bit_as_it_does_alone_and_under_a_plan(capfd):
+    expected = alone(LOOP, 32, 6)
+    plain = mv.run(LOOP, [32, 6], steps=None)
+    assert capfd.readouterr() == (expected, "")
+    plan = mv.search_plan(plain.graph, effort="quick")
+    planned = mv.run(LOOP, [32, 6], steps=None, plan=plan)
+    assert capfd.readouterr().out == expected
+    assert (plain.fits, plain.steps, plain.timeline.origin.label) == (True, 6, "recorded (CPU)")
+    assert planned.timeline.allocated_bytes < 0.6 * plain.timeline.allocated_bytes
+    predicted = mv.simulate(plain.graph).iteration.allocated_bytes
+    assert predicted == pytest.approx(plain.timeline.allocated_bytes, rel=0.03)
+
+
+def test_a_plan_for_another_model_is_refused():
+    graph = mv.trace(nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))), (torch.ones(99, 8),))
+    with pytest.raises(mv.PlanError, match="another model"):
+        mv.run(LOOP, [2, 99], plan=graph.plan_for(graph.select("*")))
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_one_rank_is_rehearsed_and_its_graph_predicts_it(engine):
+    run = mv.run(LOOP, [8, 99, engine], gpu="A100-80GB", cards=4)
+    assert (run.fits, run.graph.sharding, run.graph.cards) == (True, engine, 4)
+    parts = run.timeline.breakdown()["bytes"]
+    whole = 2 * 4 * run.graph.parameters
+    assert parts["optimizer state"] == pytest.approx(whole / (1, 4)[engine == "fsdp"], rel=0.01)
+    predicted = mv.simulate(run.graph).iteration.allocated_bytes
+    assert predicted == pytest.approx(run.timeline.allocated_bytes, rel=0.03)
+
+
+def test_only_reads_that_steer_the_work_rule_out_a_verdict(capfd):
+    script = SCRIPTS / "reading.py"
+    report, status, *_ = launch([str(script)], Request("reading", gpu="T4"), {})
+    named = [re.search(r"reading.py:\d+", each)[0] for each in report.doubts]
+    assert status == 0 and sorted(named) == sorted(lines_marked(script, "decides"))
+    assert report.worst_cases == lines_marked(script, "selects")
+    printed = capfd.readouterr().out.splitlines()
+    assert {"steps under a scaler 1", "known True True", "selected 64"} <= set(printed)
+    assert printed[-4:] == [f"expert {number} 32" for number in range(4)]
+
+
+def test_a_rehearsal_changes_no_file_sends_nothing_and_holds_no_weights(capfd, tmp_path):
+    requests = []
+
+    class Server(http.server.BaseHTTPRequestHandler):
+        def parse_request(self):
+            requests.append(self.raw_requestline.split()[0])
+            return super().parse_request()
+
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\ndownloaded")
+
+    Path("earlier").mkdir()
+    for name in ("trained.pt", "earlier/model.pt"):
+        Path(name).write_text("a week of training")
+    with http.server.HTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        run = mv.run(SCRIPTS / "spoiling.py", [address], gpu="T4", steps=None)
+        server.shutdown()
+    output = capfd.readouterr()
+    assert run.fits, output.err
+    assert requests == [b"GET"] * 3
+    files = {str(each): each.read_text() for each in Path().rglob("*") if each.is_file()}
+    kept = dict.fromkeys(("trained.pt", "earlier/model.pt"), "a week of training")
+    assert files == kept | {"data/raw/images.bin": "downloaded"}
+    assert run.timeline.breakdown()["bytes"]["weights"] > 4900 * MIB
+    assert int(re.search(r"VmHWM:\s*(\d+)", output.out)[1]) << 10 < 2000 * MIB
+
+
+def test_trainers_later_evaluation_and_longest_batch_are_part_of_the_verdict():
+    run = mv.run(SCRIPTS / "trainer.py", [512], gpu="T4")
+    assert run.fits is False and "trainer.py:27, in evaluation" in run.problem
+    assert run.steps < 20 and "eval_accumulation_steps" in run.advice
+    logits = 512 * 512 * 8000 * 4  # all are gathered, and copied to add the last
+    assert run.timeline.allocated_bytes == pytest.approx(2 * logits, rel=0.03)
+    assert (run.graph.batch, run.graph.length, run.graph.setup.padded) == (8, 1024, True)
+    assert not Path("out").exists()
+
+
+def test_a_lightning_step_that_calls_its_parts_is_planned_as_one():
+    run = mv.run(SCRIPTS / "task.py")
+    assert run.fits and run.steps < 9 and "evaluation" in phases_of(run)
+    assert list(run.graphs) == ["task"] and run.graph.parameters == 12 * 65 * 64
+    plan = mv.search_plan(run.graph, effort="quick")
+    planned = mv.run(SCRIPTS / "task.py", plan=plan)
+    assert planned.timeline.allocated_bytes < 0.6 * run.timeline.allocated_bytes
+    assert not list(Path().rglob("*.ckpt"))
+
+
+def test_a_failure_shows_the_scripts_own_traceback():
+    text = "import torch\ndef main():\n    torch.ones(2).cuda() @ torch.ones(3).cuda()\nmain()\n"
+    done = command.run("run", "--gpu", "T4", "--json", written(text), "--gpu", "its own")
+    answer = json.loads(done.stdout)
+    assert (done.returncode, answer["fits"]) == (1, None)
+    assert answer["problem"].startswith("It failed at train.py:3: RuntimeError: ")
+    assert re.findall(r'File ".*/(.*)", line (\d)', done.stderr) == [("train.py", n) for n in "43"]
+
+
+def test_it_starts_as_python_would_start_it(capfd):
+    text = "import sys\nprint(sys.argv, sys.path, __name__, 'numpy' in sys.modules)\nsys.exit(7)"
+    run = mv.run("-m", [written(text).removesuffix(".py"), "a b"])
+    own = subprocess.run([sys.executable, "-m", "train", "a b"], capture_output=True, text=True)
+    assert capfd.readouterr().out == own.stdout
+    assert (run.fits, run.exit_status, run.timeline) == (None, 7, None)
+    with pytest.raises(mv.ModelError, match="no step to plan"):
+        mv.trace(run)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_rehearsal_leaves_no_process_and_no_file(ending, tmp_path):
+    text = "import subprocess\nopen('log', 'w')\nsubprocess.run('echo $$; sleep 99', shell=True)"
+    (scratch := tmp_path / "scratch").mkdir()
+    words = [sys.executable, "-m", "memviz", "run", "--gpu", "T4", written(text)]
+    settings = os.environ | {"TMPDIR": str(scratch)}
+    with subprocess.Popen(words, stdout=subprocess.PIPE, env=settings) as memviz:
+        memviz.stdout.readline()
+        family = psutil.Process(memviz.pid).children(recursive=True)
+        memviz.send_signal(ending)
+    for _ in range(100):
+        alive = [e for e in psutil.wait_procs(family, 0)[1] if e.status() != psutil.STATUS_ZOMBIE]
+        if not (left := alive + list(scratch.iterdir())):
+            break
+        time.sleep(0.1)
+    assert len(family) >= 3 and not left and not Path("log").exists()
+
+
+def test_a_compiled_script_that_cannot_be_rehearsed_gets_the_eager_figure_and_no_verdict():
+    text = """import torch
+def graphed(graph, _):
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        return graph
+torch.compile(torch.nn.Linear(1024, 1024).cuda(), backend=graphed)(torch.ones(1024).cuda())
+"""
+    run = mv.run(written(text), gpu="T4")
+    assert run.fits is None and "eager" in run.problem
+    assert run.timeline.allocated_bytes > 4 * MIB
+
+
+def test_bad_requests_are_refused_before_anything_runs(monkeypatch):
+    for error, words, arguments, options in [
+        (mv.FileError, "no script", ["absent.py"], {}),
+        (mv.UsageError, "as a list", [LOOP, "8 3"], {}),
+        (mv.UsageError, "goes with gpu", [LOOP], {"cards": 2}),
+        (mv.UsageError, "number of steps", [LOOP], {"steps": 0}),
+    ]:
+        with pytest.raises(error, match=words):
+            mv.run(*arguments, **options)
+    monkeypatch.setattr(standin.runpy, "run_path", lambda _: {"__version__": "2.13.0+cpu"})
+    with pytest.raises(mv.DeviceError, match=r"2\.13\.0\+cpu is built without CUDA.*predict"):
+        mv.run(LOOP, gpu="T4")
+
+
+def two_networks(device):
+    def network(outputs):
+        layers = (nn.Sequential(nn.Linear(64, 64), nn.SiLU()) for _ in range(4))
+        return nn.Sequential(*layers, nn.Linear(64, outputs)).to(device)
+
+    maker, critic = network(64), network(1)
+    first, second = (torch.optim.Adam(each.parameters()) for each in (maker, critic))
+
+    def step(rows=4096):
+        real = torch.randn(rows, 64).to(device)
+        made = maker(torch.randn_like(real))
+        second.zero_grad()
+        (critic(made.detach()).mean() - critic(real).mean()).backward()
+        second.step()
+        first.zero_grad()
+        (-critic(made).mean()).backward()
+        first.step()
+
+    return step
+
+
+def test_record_has_a_graph_for_each_network_and_leaves_no_hook(tmp_path):
+    step = two_networks("cpu")
+    backward = torch.autograd.backward
+    with mv.record() as run:
+        for _ in range(3):
+            step()
+    assert list(run.graphs) == ["maker", "critic"] and run.fits and run.steps == 6
+    predicted = mv.simulate(run.graphs["critic"]).iteration.allocated_bytes
+    assert predicted == pytest.approx(run.timeline.allocated_bytes, rel=0.03)
+    run.save(path := tmp_path / "run.json.gz")
+    assert mv.Run.load(path) == run and mv.trace(f"{path}:critic") == run.graphs["critic"]
+    assert torch.autograd.backward is backward and not nn.modules.module._global_forward_hooks
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+@pytest.mark.any_card
+def test_a_long_run_keeps_its_first_steps_and_its_highest(device):
+    step = two_networks(device)
+    if device == "cuda":
+        torch.cuda.empty_cache()
+
+    def recorded(sizes):
+        with mv.record() as run:
+            for rows in sizes:
+                step(rows)
+        return run.timeline
+
+    long = recorded([8] * 15 + [8192] + [8] * 25)
+    if device == "cuda":
+        assert long.allocated_bytes == torch.cuda.max_memory_allocated()
+    short = recorded([8, 8192])
+    assert long.allocated_bytes == pytest.approx(short.allocated_bytes, rel=0.01)
+    assert len(long.steps) < 4 * len(short.steps) and not long.fault()
+
+
+@pytest.mark.cuda
+@pytest.mark.any_card
+def test_running_out_of_memory_in_a_recording_is_a_result():
+    layer = nn.Linear(8, 1 << 20).cuda()
+    with pytest.warns(mv.PredictionWarning, match="has not run"), mv.record() as run:
+        layer(torch.ones(1 << 20, 8, device="cuda"))
+    assert run.fits is False and "test_torch_scripts.py:" in run.problem
+    assert run.graph.batch == 1 << 20
+
+
+def test_memory_that_keeps_growing_gets_no_verdict():
+    text = """import torch
+layer, outputs = torch.nn.Linear(256, 256), []
+optimizer = torch.optim.SGD(layer.parameters())
+try:
+    while True:
+        outputs.append(layer(torch.ones(1024, 256)).detach())
+        optimizer.step()
+finally:
+    open("model.pt", "w")
+"""
+    run = mv.run(written(text))
+    assert run.fits is None and "growing, by 1.00 MiB a step" in run.problem
+    assert not Path("model.pt").exists()
