@@ -130,11 +130,19 @@ def passed_on():
     made(narrow(rows).argmax().item())  # decides
 
 
+class Growing:
+    def look(self):
+        self.rays = int(narrow(rows).sum())  # decides
+
+    def render(self):
+        wide(torch.rand(self.rays, 16, device="cuda"))
+
+
 def distinct():
     wide(rows[narrow(rows).argmax(1).unique()])  # decides
 
 
 for case in (logged, scaled, known, masked, branch, branch_on_a_variable, count, through_numpy):
     case()
-returned(), passed_on(), distinct()
+returned(), passed_on(), distinct(), Growing().look()
 EarlyExit().cuda()(rows), MixtureOfExperts().cuda()(rows)

@@ -45,8 +45,11 @@ def steers(frames: Iterable[FrameType], level: int, *, in_model: bool) -> bool:
         if scope is None:
             return in_model
         with variables_of(frame) as own:
-            flow = _Flow(scope, frame.f_globals | own, dict.fromkeys(origin, level), in_model)
-            if flow.steers():
+            variables = frame.f_globals | own
+            flow = _Flow(scope, variables, dict.fromkeys(origin, level), in_model)
+            others = _sharing(scope, frame.f_code, flow.variables())
+            flows = (_Flow(each, variables, levels, in_model) for each, levels in others)
+            if flow.steers() or any(each.steers() for each in flows):
                 return True
             if not (level := flow.returned()):
                 break
@@ -78,6 +81,26 @@ def _scope_of(code: CodeType, line: int) -> Scope | None:
     functions = (each for each in ast.walk(tree) if isinstance(each, kinds)) if tree else ()
     around = [each for each in functions if each.lineno <= line <= (each.end_lineno or 0)]
     return around[-1] if around else tree
+
+
+def _sharing(
+    scope: Scope, code: CodeType, levels: dict[str, int]
+) -> Iterator[tuple[Scope, dict[Any, int]]]:
+    """The other functions that see some of these variables: attributes of `self`, or globals."""
+    classes = (
+        e for e in ast.walk(_parsed(code.co_filename) or scope) if isinstance(e, ast.ClassDef)
+    )
+    home = next((each for each in classes if scope in each.body), scope)
+    for function in (e for e in home.body if isinstance(e, ast.FunctionDef) and e is not scope):
+        own = {each.arg for each in ast.walk(function) if isinstance(each, ast.arg)}
+        own |= {ast.unparse(each) for each in _stored_in(function.body)}
+        names = levels.keys() - own if home is scope else (n for n in levels if "self." in n)
+        if shared := {name: levels[name] for name in names}:
+            yield function, shared
+
+
+def _stored_in(body: Iterable[ast.AST]) -> list[ast.AST]:
+    return [each for each in _within(body) if isinstance(getattr(each, "ctx", None), ast.Store)]
 
 
 def _place(code: CodeType, instruction: int) -> tuple[Scope | None, list[ast.AST]]:
@@ -125,6 +148,9 @@ class _Flow:
     def steers(self) -> bool:
         return any(self._guards_work(each) or self._sizes_work(each) for each in self._nodes)
 
+    def variables(self) -> dict[str, int]:
+        return {name: level for name, level in self._levels.items() if isinstance(name, str)}
+
     def returned(self) -> int:
         returns = (each for each in self._nodes if isinstance(each, ast.Return | ast.Yield))
         return max((self._level(each.value) for each in returns), default=CLEAN)
@@ -167,9 +193,7 @@ class _Flow:
             case ast.For(target=target, iter=items) | ast.comprehension(target=target, iter=items):
                 return self._raise([target], min(self._level(items), VALUE))
             case ast.If(test=test) if self._level(test) and not _is_plain(node):
-                parts = _within([*node.body, *node.orelse])
-                stored = [e for e in parts if isinstance(getattr(e, "ctx", None), ast.Store)]
-                return self._raise(stored, VALUE)
+                return self._raise(_stored_in([*node.body, *node.orelse]), VALUE)
         return False
 
     def _raise(self, targets: Iterable[ast.AST], level: int) -> bool:
