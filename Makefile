@@ -63,7 +63,8 @@ data: $(EVERYTHING)
 benchmarks: $(EVERYTHING)
 	sh tools/get-browser.sh $(BIN)
 	for name in start speed plans bounds explorer training gluon \
-			torch_tracing torch_hooks torch_accuracy torch_cards torch_peers torch_scripts; do \
+			torch_tracing torch_hooks torch_accuracy torch_cards \
+			torch_recorded torch_peers torch_scripts; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 
