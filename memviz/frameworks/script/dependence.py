@@ -87,9 +87,8 @@ def _sharing(
     scope: Scope, code: CodeType, levels: dict[str, int]
 ) -> Iterator[tuple[Scope, dict[Any, int]]]:
     """The other functions that see some of these variables: attributes of `self`, or globals."""
-    classes = (
-        e for e in ast.walk(_parsed(code.co_filename) or scope) if isinstance(e, ast.ClassDef)
-    )
+    tree = _parsed(code.co_filename) or scope
+    classes = (each for each in ast.walk(tree) if isinstance(each, ast.ClassDef))
     home = next((each for each in classes if scope in each.body), scope)
     for function in (e for e in home.body if isinstance(e, ast.FunctionDef) and e is not scope):
         own = {each.arg for each in ast.walk(function) if isinstance(each, ast.arg)}

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +16,13 @@ from memviz.support.units import parse_shape
 LABEL = "label"
 GIVE_THE_AXIS = " (batch_axis= says where its inputs have their batch)"
 _TARGET = re.compile("label|target")
+
+
+class Arguments(NamedTuple):
+    """Of a call as it was seen."""
+
+    positional: tuple[Any, ...]
+    keywords: dict[str, Any]
 
 
 class ExampleInputs:
@@ -38,6 +45,7 @@ class ExampleInputs:
             takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
             self.positional = names if unnamed and not takes_any else []
         else:
+            given, keywords = given if isinstance(given, Arguments) else (given, {})
             is_list = type(given) in (tuple, list)
             arguments = list(given) if is_list else [given]
             if is_list and _is_shape(given):
@@ -48,6 +56,7 @@ class ExampleInputs:
             named += [f"input{n}" for n in range(len(arguments))]
             self.positional = named[: len(arguments)]
             self.values, self.has_label = dict(zip(self.positional, arguments, strict=True)), False
+            self.values |= keywords
         self._require_fit(module, method)
         finder = Replacing(lambda _: None)
         rest = {name: finder.within(value, name) for name, value in self.values.items()}

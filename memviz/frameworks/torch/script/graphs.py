@@ -1,6 +1,5 @@
 """From what was seen of a network's steps to its Graph."""
 
-import inspect
 import sys
 import warnings
 from collections import OrderedDict, defaultdict
@@ -21,6 +20,7 @@ from memviz.core.timeline import BACKWARD, FORWARD, OPTIMIZER, Timeline, Use
 from memviz.core.workload import Workload
 from memviz.frameworks import dispatch
 from memviz.frameworks.torch import private
+from memviz.frameworks.torch.model.inputs import Arguments
 from memviz.frameworks.torch.model.scope import inner_plans_off
 from memviz.frameworks.torch.model.wrappers import module_and_method, unwrapped
 from memviz.frameworks.torch.script.networks import Network, Pass
@@ -50,7 +50,10 @@ def traced(network: Network, optimizers: list[Any], device: str, gpu: str | None
     if isinstance(module, torch.nn.parallel.DistributedDataParallel):
         options |= {"sharding": DDP, "cards": module.process_group.size()}
     model = getattr(inner, method) if method else inner
-    workload = Workload(model, _arguments(getattr(inner, method or "forward"), seen), **options)
+    args, kwargs = seen.inputs
+    # The first sets the batch, and a trainer may pass a count or a switch first.
+    keywords = sorted(kwargs.items(), key=lambda each: not getattr(each[1], "ndim", 0))
+    workload = Workload(model, Arguments(tuple(args), dict(keywords)), **options)
     with _as_in(seen, inner):
         try:
             [graph] = dispatch.trace_all(
@@ -80,19 +83,6 @@ def _as_in(seen: Pass, module: Any) -> ExitStack:
             silent = dict.fromkeys(("log", "log_dict"), lambda *_, **__: None)
             stack.enter_context(patch.dict(vars(module), silent))
         return stack.pop_all()
-
-
-def _arguments(method: Any, seen: Pass) -> Any:
-    args, kwargs = seen.inputs
-    if not kwargs:
-        return tuple(args)
-    parameters = inspect.signature(method).parameters.values()
-    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
-    if len(names) < len(args):
-        raise ModelError("It is given keywords, and arguments that have no names.")
-    # The first sets the batch, and a trainer may pass a count or a switch first.
-    given = sorted(kwargs.items(), key=lambda each: not getattr(each[1], "ndim", 0))
-    return dict(zip(names, args, strict=False)) | dict(given)
 
 
 def _maker(optimizers: list[Any], module: Any) -> Callable[[list[Any]], Any]:

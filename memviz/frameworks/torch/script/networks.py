@@ -14,7 +14,7 @@ import torch
 from memviz.core.timeline import Use
 from memviz.frameworks.recording import Site
 from memviz.frameworks.script.frames import is_ours, is_users, stack, variables_of
-from memviz.frameworks.torch.operators import tensors_in
+from memviz.frameworks.torch.operators import tensors_held_by, tensors_in
 from memviz.frameworks.torch.script.meters import Known
 from memviz.frameworks.torch.script.tape import Tape
 from memviz.frameworks.torch.storages import inner_tensors, is_plain
@@ -130,6 +130,8 @@ class Networks:
                 own = *module.named_parameters(network.name), *module.named_buffers(network.name)
                 names |= {id(tensor): name for name, tensor in own}
                 named += [(name, Use.WEIGHT, tensor) for name, tensor in own]
+                # A quantized weight has its scales as attributes.
+                named += [(name, Use.WEIGHT, tensors_held_by(vars(each))) for name, each in own]
                 leaves = ((name, each) for name, each in own if each.is_leaf)
                 named += [(f"{name}.grad", Use.WEIGHT_GRADIENT, each.grad) for name, each in leaves]
         for optimizer in self.optimizers:
