@@ -20,6 +20,7 @@ from memviz.iteration.caching import granted
 from memviz.support.units import MIB, format_size
 
 MOST_EVENTS = 4_000_000
+OUT_OF_MEMORY = "out of memory"
 
 Address = Annotated[int, msgspec.Meta(ge=0)]
 Bytes = Annotated[int, msgspec.Meta(ge=0, le=1 << 42)]
@@ -204,7 +205,9 @@ class Replay:
                 case "segment_free" if event.addr in self._stretches:
                     self._release(event.addr)
                 case "oom":
-                    self.recording.step(Site(f"out of memory for {format_size(event.size)}", phase))
+                    self.recording.step(
+                        Site(f"{OUT_OF_MEMORY} for {format_size(event.size)}", phase)
+                    )
         self.most_reserved = max(self.most_reserved, most)
 
     def _final_pieces(self, segments: list[_Segment]) -> _Live:

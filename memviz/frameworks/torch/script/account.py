@@ -3,6 +3,7 @@
 import _thread
 import signal
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -26,7 +27,7 @@ _LEAST_STEPS, _MOST_STEPS = 3, 20
 _MANY_PASSES = 4
 """With so many to a step, two steps show all that three would."""
 _MOST_GRAPHS = 4
-_LONGEST_LAP = 10
+_LONGEST_LAP, _LONGEST_IN_LOADING = 10, 1
 """In seconds."""
 _GRAPHS = "memviz.frameworks.torch.script.graphs"
 """It brings the whole tracer, which a process that trains nothing can do without."""
@@ -44,7 +45,7 @@ class Account:
         """Since the last step."""
         self.listener: Callable[[str], None] = lambda event: None
         """Is told of each "call" of a network, each "step" and each "shortage"."""
-        self._passes, self._lap_count, self._is_closed = 0, 0, False
+        self._passes, self._lap_start, self._is_closed = 0, time.monotonic(), False
         self._has_evaluated = False
         private.when_cuda_starts(self._use_the_card)
         if not (self.laps or request.gpu or torch.cuda.device_count()):
@@ -107,9 +108,10 @@ class Account:
 
     def end_lap(self, **options: Any) -> Any:
         assert self.laps
-        self._lap_count += 1
         with self.paused():
-            return self.laps.end_lap(**options)
+            figures = self.laps.end_lap(**options)
+            self._lap_start = time.monotonic()
+        return figures
 
     def got_through(self, *phases: str) -> None:
         shortage = self.report.shortage
@@ -230,12 +232,12 @@ class Account:
         def end(*_: Any) -> None:
             if self.laps and not self.is_paused and private.current_backward() < 0:
                 with private.without_modes():
-                    self.end_lap()
+                    self.end_lap(is_busy=self.phase == LOADING)
 
         def tick() -> None:
-            seen = self._lap_count
-            while not is_over.wait(_LONGEST_LAP):
-                if seen == (seen := self._lap_count):
+            while not is_over.wait(_LONGEST_IN_LOADING / 2):
+                longest = _LONGEST_IN_LOADING if self.phase == LOADING else _LONGEST_LAP
+                if time.monotonic() - self._lap_start > longest and not self.is_paused:
                     _thread.interrupt_main(number)
 
         with suppress(ValueError):  # this is not the main thread

@@ -19,6 +19,7 @@ from memviz.core.sharding import DDP
 from memviz.core.timeline import BACKWARD, FORWARD, OPTIMIZER, Timeline, Use
 from memviz.core.workload import Workload
 from memviz.frameworks import dispatch
+from memviz.frameworks.snapshot import OUT_OF_MEMORY
 from memviz.frameworks.torch import private
 from memviz.frameworks.torch.model.inputs import Arguments
 from memviz.frameworks.torch.model.scope import inner_plans_off
@@ -49,6 +50,7 @@ def traced(network: Network, optimizers: list[Any], device: str, gpu: str | None
     }
     if isinstance(module, torch.nn.parallel.DistributedDataParallel):
         options |= {"sharding": DDP, "cards": module.process_group.size()}
+        method = "training_step" * hasattr(inner, "_trainer")  # Lightning sends DDP's call there
     model = getattr(inner, method) if method else inner
     args, kwargs = seen.inputs
     # The first sets the batch, and a trainer may pass a count or a switch first.
@@ -122,7 +124,10 @@ def within(graph: Graph, timeline: Timeline, last_step: int) -> Graph:
     start = forward[backwards[forward] == backwards[forward[-1]]][0]
     held = (e for e in _held(graph, timeline, start, phases) if e.nbytes > _least(timeline))
     graph = replace(graph, setup=structs.replace(graph.setup, held=tuple(held)))
-    taken = int(timeline.curve[np.isin(phases, (FORWARD, BACKWARD, OPTIMIZER))].max())
+    failed = np.array([name.startswith(OUT_OF_MEMORY) for name in steps.names.values])
+    first = np.flatnonzero(failed[steps.names.codes[:start]]).max(initial=-1) + 1
+    trains = np.isin(phases, (FORWARD, BACKWARD, OPTIMIZER))
+    taken = int(timeline.curve[first:][trains[first:]].max())
     predicted = simulate(graph).iteration.allocated_bytes
     if not last_step or abs(predicted / taken - 1) <= _TOLERANCE:
         return graph

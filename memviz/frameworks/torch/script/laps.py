@@ -12,8 +12,8 @@ from typing import Any
 from memviz.core.timeline import Timeline
 from memviz.frameworks.torch.script.meters import CardMeter, Figures, HostMeter, Known
 
-_MOST_STEPS = 300_000
-"""Of the Timeline, after which no lap is kept for being early."""
+_MOST_STEPS, _MOST_BEFORE_TRAINING = 400_000, 50_000
+"""Of the Timeline, beyond which no lap is kept for being early."""
 _NOTABLE_RISE = 1.001
 _NOTABLE_GROWTH = 64 << 10
 _STEPS_OF_A_LEAK = 8
@@ -26,20 +26,24 @@ class Laps:
         self.after_steps: list[Figures] = []
         """The last few."""
         self._highest: tuple[Any, Known] | None = None
-        self._kept = 0
+        self._kept, self._made = 0, meter.end().made
         meter.begin(in_detail=True)
 
-    def end_lap(self, *, is_step: bool = False, meanwhile: Callable[[], object] = int) -> Figures:
-        """What is done `meanwhile` is not recorded."""
-        figures = self._end(_NOTABLE_RISE)
+    def end_lap(
+        self, *, is_step: bool = False, is_busy: bool = False, meanwhile: Callable[[], object] = int
+    ) -> Figures:
+        """A script that `is_busy` prepares its data. What is done `meanwhile` is not recorded."""
+        figures = self._end(_NOTABLE_RISE, _MOST_BEFORE_TRAINING if is_busy else _MOST_STEPS)
+        is_busy = is_busy and figures.made - self._made > _MOST_BEFORE_TRAINING
+        self._made = figures.made
         if is_step:
             self.after_steps = [*self.after_steps[-_STEPS_OF_A_LEAK:], figures]
         meanwhile()
-        self.meter.begin(in_detail=self.is_early)
+        self.meter.begin(in_detail=self.is_early and not is_busy)
         return figures
 
     def close(self, name: str) -> Timeline | None:
-        self._end(1)
+        self._end(1, _MOST_STEPS)
         self._play_highest()
         self.meter.close()
         return None if self.meter.recording.is_empty else self.meter.timeline(name)
@@ -61,9 +65,10 @@ class Laps:
         is_leak = is_leak and sum(each > _NOTABLE_GROWTH for each in growth) >= len(growth) // 2
         return sum(growth) // len(growth) if is_leak else 0
 
-    def _end(self, rise: float) -> Figures:
+    def _end(self, rise: float, most_steps: int) -> Figures:
         figures = self.meter.end()
-        if (self.is_early or self.keeps_this_one) and len(self.meter.recording) < _MOST_STEPS:
+        has_room = len(self.meter.recording) + figures.made - self._made < most_steps
+        if (self.is_early or self.keeps_this_one) and has_room:
             self.keeps_this_one = False
             self._play_highest()
             self.meter.play(self.meter.lap(), self._known())

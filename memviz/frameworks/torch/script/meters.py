@@ -26,11 +26,12 @@ _MARK = "memviz\t"
 
 
 class Figures(NamedTuple):
-    """The first two are the most so far."""
+    """The first two are the most so far, and the last counts the allocations so far."""
 
     allocated: int = 0
     reserved: int = 0
     live: int = 0
+    made: int = 0
 
 
 def _site(mark: str, line: str = "", operator: str = "") -> Site:
@@ -75,7 +76,7 @@ class CardMeter:
         stats = private.cuda_memory_stats(self._device)
         allocated, reserved = (stats[f"{each}_bytes"]["all"] for each in ("allocated", "reserved"))
         most = max(self._most.allocated, allocated["peak"]), max(self._most[1], reserved["peak"])
-        self._most = Figures(*most, allocated["current"])
+        self._most = Figures(*most, allocated["current"], stats["allocation"]["all"]["allocated"])
         return self._most
 
     def lap(self) -> Any:
@@ -122,7 +123,7 @@ class HostMeter:
     kind = "cpu"
 
     def __init__(self) -> None:
-        self.recording, self._most = Recording(), 0
+        self.recording, self._most, self._made = Recording(), 0, 0
         self._live: dict[int, tuple[int, Site]] = {}
         self._lap: Any = None
         self._mark = self._first_mark = f"{LOADING}\t\t"
@@ -142,7 +143,8 @@ class HostMeter:
         if self._is_running:
             self._is_running = False
             self._lap[1].extend(self._changes(private.stop_profiler()))
-        return Figures(self._most, self._most, sum(nbytes for nbytes, _ in self._live.values()))
+        live = sum(nbytes for nbytes, _ in self._live.values())
+        return Figures(self._most, self._most, live, self._made)
 
     def lap(self) -> Any:
         return *self._lap, set(self._live)
@@ -194,7 +196,7 @@ class HostMeter:
             site = sites.get((mark, operator)) or _site(mark, operator=operator)
             if nbytes > 0:
                 sites[mark, operator], self._live[address] = site, (nbytes, site)
-                self._most = max(self._most, total := total + nbytes)
+                self._most, self._made = max(self._most, total := total + nbytes), self._made + 1
             yield address, nbytes, site
 
 
