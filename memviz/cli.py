@@ -199,7 +199,16 @@ def run(
     output = sys.stderr if as_json or is_piped else None
     if gpu:
         print("memviz: this is a rehearsal, so any loss it prints is made up.", file=sys.stderr)
-    result = mv.run(script, arguments, gpu=gpu, steps=count, plan=plan, cards=cards, output=output)
+    result = mv.run(
+        script,
+        arguments,
+        gpu=gpu,
+        steps=count,
+        plan=plan,
+        cards=cards,
+        graphs=bool(out),
+        output=output,
+    )
     text = json.dumps(result.figures()) if as_json else f"\n{result!r}"
     print(text, file=sys.stderr if is_piped else sys.stdout, flush=True)
     if out:

@@ -52,6 +52,22 @@ def test_samples_of_each_version_open_whole(tmp_path, version):
         assert is_whole_in(sample[kind], again[kind])
 
 
+def test_the_sample_of_a_run_opens_whole(tmp_path):
+    run = mv.Run.load(path := SAMPLES / "run-1.json")
+    assert (run.fits, run.gpu, run.timeline.origin.kind) == (False, "T4", "rehearsed")
+    assert run.graph.setup.held and run.problem in repr(run)
+    predicted = mv.simulate(mv.trace(path)).iteration.allocated_bytes
+    assert predicted == pytest.approx(run.timeline.allocated_bytes, rel=0.001)
+    assert mv.explore(path).run.timeline == run.timeline
+    run.save(copy := tmp_path / "run.json")
+    assert is_whole_in(*(json.loads(each.read_text())["run"] for each in (path, copy)))
+    document = json.loads(path.read_text())
+    document["run"]["timeline"]["buffers"]["ends"][0] = -1
+    copy.write_text(json.dumps(document))
+    with pytest.raises(mv.FileError, match="damaged run"):
+        mv.Run.load(copy)
+
+
 def test_the_samples_of_a_rehearsal_open_whole(tmp_path):
     """Graph and measurement are of version 5, and the timeline of 2."""
     files = {"graph-5": mv.Graph, "measurement-5": mv.Measurement, "timeline-2": mv.Timeline}

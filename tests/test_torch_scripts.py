@@ -1,5 +1,6 @@
 """`run` and `record`, held against the same scripts run alone."""
 
+import gc
 import http.server
 import json
 import os
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import command
@@ -112,6 +114,13 @@ def test_one_rank_is_rehearsed_and_its_graph_predicts_it(engine):
     assert parts["optimizer state"] == pytest.approx(whole / (1, 4)[engine == "fsdp"], rel=0.01)
     predicted = mv.simulate(run.graph).iteration.allocated_bytes
     assert predicted == pytest.approx(run.timeline.allocated_bytes, rel=0.03)
+
+
+def test_fsdp_1_has_a_verdict_and_says_why_it_has_no_graph():
+    run = mv.run(LOOP, [8, 99, "fsdp1"], gpu="A100-80GB", cards=4)
+    assert run.fits and run.timeline.breakdown()["bytes"]["optimizer state"] < 12 * MIB
+    with pytest.raises(mv.ModelError, match="FSDP 1"):
+        mv.trace(run)
 
 
 def test_only_reads_that_steer_the_work_rule_out_a_verdict(capfd):
@@ -271,6 +280,32 @@ def test_record_has_a_graph_for_each_network_and_leaves_no_hook(tmp_path):
     assert mv.Run.load(path) == run and mv.trace(f"{path}:critic") == run.graphs["critic"]
     assert torch.autograd.backward is backward and not nn.modules.module._global_forward_hooks
     assert not torch.overrides._get_current_function_mode_stack()
+
+
+def test_a_model_that_is_dropped_keeps_its_graph_and_gives_up_its_memory():
+    def train():
+        model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(torch.ones(4, 512)).sum().backward()
+        optimizer.step()
+        return weakref.ref(model)
+
+    with mv.record() as run:
+        first = train()
+        train()
+        gc.collect()
+        assert first() is None
+    assert [each.setup.optimizer for each in run.graphs.values()] == ["AdamW"] * 2
+
+
+def test_busy_preparation_is_passed_over_and_what_it_made_is_counted():
+    with mv.record() as run:
+        deadline, rows = time.monotonic() + 2, []
+        while time.monotonic() < deadline:
+            torch.ones(1)
+        rows.append(torch.ones(4 * MIB, 4))
+        nn.Linear(4, 1)(rows[0][:8])
+    assert run.timeline.allocated_bytes == pytest.approx(64 * MIB, rel=0.01)
 
 
 @pytest.mark.any_card

@@ -104,7 +104,6 @@ class Run:
             "origin": timeline and timeline.origin.kind,
             "allocated_bytes": timeline and timeline.allocated_bytes,
             "reserved_bytes": timeline and timeline.reserved_bytes,
-            "networks": list(self.graphs),
         }
 
     def save(self, path: FilePath) -> None:

@@ -4,11 +4,8 @@ import os
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from msgspec import structs
 
 from memviz.core.plan import Plan, as_plan
 from memviz.core.run import Run
@@ -32,6 +29,7 @@ from memviz.support.files import FilePath
 from memviz.support.units import format_size, parse_count
 
 _PHASES = {FORWARD: "the forward pass", BACKWARD: "the backward pass", OPTIMIZER: "the update"}
+_NEARLY_FULL = 0.98
 _NO_MEMORY = ("can't allocate memory", "OutOfMemoryError", "out of memory", "MemoryError")
 _WITHOUT_A_REHEARSAL = (
     "Without gpu=, a run at a small batch records on the CPU. Its `graph` predicts other sizes "
@@ -47,6 +45,7 @@ def run(
     steps: int | str | None = STEADY,
     plan: Plan | FilePath | None = None,
     cards: int = 1,
+    graphs: bool = True,
     output: Any = None,
 ) -> Run:
     """Run a PyTorch script as `python` would, and say whether it fits and what holds its memory.
@@ -56,6 +55,7 @@ def run(
     is steady, or after so many optimizer `steps`; None runs it to its end. A `plan` is put on its
     model. For a module, give `"-m"` as the script and its name as the first of the `args`.
 
+    Without `graphs`, a script that fits is not traced, which saves time.
     What it prints goes to the open file `output`, or else where this process's output does.
     """
     command = _command(script, args)
@@ -65,6 +65,7 @@ def run(
         plan=None if plan is None else as_plan(plan).as_applied(),
         gpu=None if gpu is None else card_named(gpu).name,
         cards=parse_cards(cards),
+        wants_graphs=graphs,
     )
     if request.cards > 1 and not request.gpu:
         raise UsageError(
@@ -127,15 +128,19 @@ def _judged(result: Run, report: Report, ending: Ending, request: Request) -> Ru
     result.gpu, result.room_bytes, result.steps = report.gpu, report.room_bytes, report.steps
     result.graphs = dict(sorted(report.graphs.items(), key=lambda pair: -pair[1].parameters))
     result.untraced, result.exit_status = report.untraced, ending.status
+    if not (request.wants_graphs or report.graphs):
+        result.untraced = {"": "It was run without graphs."}
     result.fits, result.problem = _verdict(report, ending, request)
     remarks = list(report.remarks)
     if report.worst_cases and result.fits:
         remarks.append(f"Assumed: the masks at {listing(report.worst_cases, 3)} select everything.")
+    reserved = report.timeline.reserved_bytes if report.timeline else 0
+    if request.gpu and result.fits and reserved > _NEARLY_FULL * (report.room_bytes or 0):
+        remarks.append("So near the limit, what the driver and other programs take may decide.")
     if request.cards > 1:
         remarks.append(f"This is the first of {request.cards} ranks, without NCCL's own buffers.")
     result.remarks = tuple(remarks)
-    if timeline := report.timeline:
-        result.timeline = replace(timeline, origin=structs.replace(timeline.origin, assumed=""))
+    result.timeline = report.timeline
     if result.fits is False and report.shortage:
         result.advice = advice_for(result, report.shortage.phase, has_plan=bool(request.plan))
     return result

@@ -24,6 +24,10 @@ if "WORLD_SIZE" in os.environ:
     torch.distributed.init_process_group("nccl")
     if "ddp" in sys.argv:
         net = nn.parallel.DistributedDataParallel(net)
+    elif "fsdp1" in sys.argv:
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        net = FullyShardedDataParallel(net, use_orig_params=True)
     else:
         from torch.distributed.fsdp import fully_shard
 

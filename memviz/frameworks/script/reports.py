@@ -20,6 +20,8 @@ class Request:
     gpu: str | None = None
     """The card that is stood in for."""
     cards: int = 1
+    wants_graphs: bool = True
+    """Without, a network is traced only to say what would help."""
 
 
 class Shortage(NamedTuple):

@@ -1,9 +1,12 @@
 """What happens in a script's process before its first line."""
 
+import atexit
 import os
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import TracebackType
@@ -23,25 +26,30 @@ def begin(folder: Path) -> None:
     """`folder` is the one that this process shares with memviz's own."""
     if "MEMVIZ_SHADOW" in os.environ:
         uploads.withhold()
-    show = sys.excepthook
-    sys.excepthook = lambda kind, error, trace: _fail(folder, show, error, trace)
+    sys.excepthook = partial(_show, sys.excepthook)
+    atexit.register(_note_failure, folder)  # a script may replace that hook
     wrapt.register_post_import_hook(
         lambda _: import_module("memviz.frameworks.torch.script.process").begin(folder), "torch"
     )
 
 
-def _fail(
-    folder: Path, show: Callable[..., object], error: BaseException, trace: TracebackType | None
-) -> None:
-    calls = list(traceback.walk_tb(trace))
+def _note_failure(folder: Path) -> None:
+    if (error := getattr(sys, "last_value", None)) is None:
+        return
     said = str(error).strip().replace(":\n", ": ").partition("\n")[0][:300]
-    where = line_among(reversed(calls))
+    where = line_among(reversed(list(traceback.walk_tb(error.__traceback__))))
     if not str(type(error).__module__).startswith("memviz."):
         said = f"{type(error).__name__}: {said}"
-    (folder / FAILURE).write_text(f"{where}\n{said}", "utf-8", "backslashreplace")
-    if type(error).__name__ != "OutOfMemoryError":
+    with suppress(FileNotFoundError):  # memviz has gone
+        (folder / FAILURE).write_text(f"{where}\n{said}", "utf-8", "backslashreplace")
+
+
+def _show(
+    show: Callable[..., object], kind: type, error: BaseException, trace: TracebackType | None
+) -> None:
+    if kind.__name__ != "OutOfMemoryError":
         own = None
-        for frame, line in reversed(calls):
+        for frame, line in reversed(list(traceback.walk_tb(trace))):
             if not (is_ours(frame) and frame.f_code.co_name in _HAND_ON):
                 own = TracebackType(own, frame, frame.f_lasti, line)
-        show(type(error), error.with_traceback(own), own)
+        show(kind, error.with_traceback(own), own)

@@ -1,6 +1,7 @@
 """What is made of all that a `Watch` sees: laps, graphs, and at last the Report."""
 
 import _thread
+import re
 import signal
 import threading
 import time
@@ -27,8 +28,10 @@ _LEAST_STEPS, _MOST_STEPS = 3, 20
 _MANY_PASSES = 4
 """With so many to a step, two steps show all that three would."""
 _MOST_GRAPHS = 4
-_LONGEST_LAP, _LONGEST_IN_LOADING = 10, 1
+_LONGEST_LAP, _LONGEST_IN_LOADING = 10, 0.2
 """In seconds."""
+_OF_REAL = re.compile(r"\. (Give|If it runs on real tensors, give) real=True.*")
+"""Advice that `run` cannot take."""
 _GRAPHS = "memviz.frameworks.torch.script.graphs"
 """It brings the whole tracer, which a process that trains nothing can do without."""
 
@@ -68,6 +71,12 @@ class Account:
 
     def mark(self, phase: str, path: str = "") -> None:
         if self.laps and not self._is_closed:
+            if (
+                phase != LOADING
+                and isinstance(meter := self.laps.meter, HostMeter)
+                and meter.is_resting
+            ):
+                self.end_lap(meanwhile=meter.wake)
             line = users_line() if path and self.device == "cpu" else ""
             self.laps.meter.mark(phase, path, line or self.line)
 
@@ -84,6 +93,8 @@ class Account:
         self._passes, self.report.has_worked = self._passes + 1, True
         self.got_through(BACKWARD)
         if not self.networks.optimizers and not self._from_now:  # it updates its weights by hand
+            self.phase = LOADING
+            self.mark(LOADING)
             self.end_step(None)
 
     def end_step(self, optimizer: Any) -> None:
@@ -94,8 +105,10 @@ class Account:
         if self.laps:
             self.end_lap(is_step=True)
             for network in self.networks.all if self.is_early else ():
-                if optimizer is None or optimizer in self.networks.optimizers_of(network):
+                own = self.networks.optimizers_of(network)
+                if optimizer is None or optimizer in own:
                     network.last_step = len(self.laps.meter.recording)
+                    network.optimizers = own if network.largest else []
             self.is_steady = self.is_steady or self._has_settled(self.laps)
         if self.is_early and (self.is_steady or self.report.steps >= _MOST_STEPS):
             self.is_early = False
@@ -172,17 +185,22 @@ class Account:
         seen = [e for e in seen if e.last_step or (is_over and not self.report.steps)]
         seen.sort(key=lambda each: -sum(map(torch.numel, each.trained())))
         for network in seen:
+            if not (self.request.wants_graphs or self.report.shortage):
+                network.let_go()
+                continue
             try:
-                if len(self.report.graphs) >= _MOST_GRAPHS:
+                if len(self.report.graphs.keys() - {network.name}) >= _MOST_GRAPHS:
                     raise MemvizError(f"Only {_MOST_GRAPHS} networks of a script are traced.")
-                optimizers = self.networks.optimizers_of(network)
+                optimizers = network.optimizers or self.networks.optimizers_of(network)
                 with private.with_torch_function():
                     self.report.graphs[network.name] = import_module(_GRAPHS).traced(
                         network, optimizers, self.device, self.request.gpu
                     )
             except Exception as error:  # the script must not fail for our sake
-                self.report.untraced[network.name] = f"{network.name}: {error}"
-            network.is_traced, network.largest, network.open = True, None, None
+                self.report.untraced[network.name] = (
+                    f"{network.name}: {_OF_REAL.sub('.', str(error))}"
+                )
+            network.let_go()
 
     def _follow(self, device: Any, name: str) -> None:
         if device.type == "cpu" and not (self.laps or self.request.gpu):
@@ -236,7 +254,8 @@ class Account:
 
         def tick() -> None:
             while not is_over.wait(_LONGEST_IN_LOADING / 2):
-                longest = _LONGEST_IN_LOADING if self.phase == LOADING else _LONGEST_LAP
+                is_short = self.phase == LOADING and self.device == "cpu"
+                longest = _LONGEST_IN_LOADING if is_short else _LONGEST_LAP
                 if time.monotonic() - self._lap_start > longest and not self.is_paused:
                     _thread.interrupt_main(number)
 

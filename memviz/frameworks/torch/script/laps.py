@@ -14,6 +14,8 @@ from memviz.frameworks.torch.script.meters import CardMeter, Figures, HostMeter,
 
 _MOST_STEPS, _MOST_BEFORE_TRAINING = 400_000, 50_000
 """Of the Timeline, beyond which no lap is kept for being early."""
+_BUSY = 5000
+"""Allocations in a short lap."""
 _NOTABLE_RISE = 1.001
 _NOTABLE_GROWTH = 64 << 10
 _STEPS_OF_A_LEAK = 8
@@ -34,12 +36,13 @@ class Laps:
     ) -> Figures:
         """A script that `is_busy` prepares its data. What is done `meanwhile` is not recorded."""
         figures = self._end(_NOTABLE_RISE, _MOST_BEFORE_TRAINING if is_busy else _MOST_STEPS)
-        is_busy = is_busy and figures.made - self._made > _MOST_BEFORE_TRAINING
+        if isinstance(self.meter, HostMeter) and is_busy:  # the profiler would slow it tenfold
+            self.meter.is_resting |= figures.made - self._made > _BUSY
         self._made = figures.made
         if is_step:
             self.after_steps = [*self.after_steps[-_STEPS_OF_A_LEAK:], figures]
         meanwhile()
-        self.meter.begin(in_detail=self.is_early and not is_busy)
+        self.meter.begin(in_detail=self.is_early)
         return figures
 
     def close(self, name: str) -> Timeline | None:

@@ -1,5 +1,7 @@
 """The allocations of a running script, on a card or on the CPU, one lap at a time."""
 
+import gc
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ from memviz.frameworks.recording import GAP, Recording, Site
 from memviz.frameworks.script.frames import is_users, line_named
 from memviz.frameworks.snapshot import Replay
 from memviz.frameworks.torch import private
+from memviz.frameworks.torch.storages import address_of
 from memviz.iteration.extras import WORKSPACE_SIZES
 
 Known = Mapping[int, tuple[int, Site]]
@@ -22,6 +25,7 @@ _MOST_EVENTS = 400_000
 _WORKSPACE = Site("cuBLAS", role=Use.WORKSPACE)
 _ROLES = {"_apply": Use.WEIGHT, "_unpack": Use.RECOMPUTED, "unpack": Use.RECOMPUTED}
 """By a function on the stack: `module.to`, and a plan's replay."""
+_PREPARED = Site("the prepared data", LOADING)
 _MARK = "memviz\t"
 
 
@@ -110,7 +114,8 @@ class CardMeter:
         line = line_named(own["filename"], own["line"]) if own else ""
         role = next((_ROLES[e["name"]] for e in frames if e["name"] in _ROLES), None)
         if (key := (mark, line, role)) not in self._sites:
-            unmarked = f"{LOADING if frames else BACKWARD}\t\t"  # in another thread
+            is_pythons = any(each["name"] == "_bootstrap" for each in frames)
+            unmarked = f"{LOADING if is_pythons else BACKWARD}\t\t"  # in another thread
             site = _site(mark if mark.startswith(_MARK) else unmarked, line)
             is_so = (site.phase, role) in ((LOADING, Use.WEIGHT), (BACKWARD, Use.RECOMPUTED))
             self._sites[key] = site._replace(role=role) if is_so else site
@@ -127,15 +132,19 @@ class HostMeter:
         self._live: dict[int, tuple[int, Site]] = {}
         self._lap: Any = None
         self._mark = self._first_mark = f"{LOADING}\t\t"
-        self._is_running = self.has_given_way = False
+        self._is_running = self.has_given_way = self.is_resting = False
+        self._unseen: dict[int, weakref.ref[Any]] = {}
+        """The storages that were made during a rest. The profiler will not see them go."""
 
     def mark(self, phase: str, path: str = "", line: str = "") -> None:
         self._mark = f"{phase}\t{path}\t{line}"
         private.note_in_profile(_MARK + self._mark)
 
     def begin(self, *, in_detail: bool) -> None:
+        for address in [at for at, storage in self._unseen.items() if storage() is None]:
+            del self._unseen[address], self._live[address]
         self._lap, self._first_mark = (dict(self._live), []), self._mark
-        if not self.has_given_way:
+        if not (self.has_given_way or self.is_resting):
             private.start_profiler(with_operators=in_detail)
             self._is_running = True
 
@@ -145,6 +154,14 @@ class HostMeter:
             self._lap[1].extend(self._changes(private.stop_profiler()))
         live = sum(nbytes for nbytes, _ in self._live.values())
         return Figures(self._most, self._most, live, self._made)
+
+    def wake(self) -> None:
+        """After a rest, what is there is found by looking at every tensor."""
+        tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+        storages = [each.untyped_storage() for each in tensors if address_of(each) and each.is_cpu]
+        self._unseen = {each.data_ptr(): weakref.ref(each) for each in storages}
+        self._live = {each.data_ptr(): (each.nbytes(), _PREPARED) for each in storages}
+        self.is_resting = False
 
     def lap(self) -> Any:
         return *self._lap, set(self._live)
@@ -193,6 +210,7 @@ class HostMeter:
                 continue
             address, nbytes = what
             total -= self._live.pop(address, [0])[0]
+            self._unseen.pop(address, None)
             site = sites.get((mark, operator)) or _site(mark, operator=operator)
             if nbytes > 0:
                 sites[mark, operator], self._live[address] = site, (nbytes, site)

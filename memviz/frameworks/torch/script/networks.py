@@ -58,7 +58,8 @@ class Network:
     sizes: set[int] = field(default_factory=set)
     """The elements in the inputs of its passes."""
     accumulates: bool = False
-    is_traced: bool = False
+    optimizers: list[Any] = field(default_factory=list)
+    traced_rank: tuple[int, ...] = ()
     last_step: int = 0
     """Of the Timeline, at which its optimizer has last finished."""
     inputs: "list[weakref.ref[Any]]" = field(default_factory=list)
@@ -67,12 +68,19 @@ class Network:
     def end_pass(self, *, accumulates: bool) -> None:
         """Its backward pass is over."""
         seen, self.open = self.open, None
-        assert seen is not None
+        if seen is None:
+            return
         seen.keep_output = bool(seen.largest_output and seen.largest_output() is not None)
-        self.accumulates |= accumulates
+        if accumulates > self.accumulates:
+            self.accumulates, self.traced_rank = True, ()
         self.sizes.add(seen.elements)
-        if not self.largest or seen.rank > self.largest.rank:
+        if seen.rank > (self.largest.rank if self.largest else self.traced_rank):
             self.largest = seen
+
+    def let_go(self) -> None:
+        """It is held alive with its optimizers until it is traced. A larger pass may follow."""
+        self.traced_rank = self.largest.rank if self.largest else ()
+        self.largest, self.open, self.optimizers = None, None, []
 
     def trained(self) -> list[Any]:
         module = self.module()
@@ -106,7 +114,7 @@ class Networks:
             return None
         frames = [each for each in stack() if not is_ours(each)]
         whole, method = next(_callers(module, reversed(frames)), (module, ""))
-        self.all = [each for each in self.all if each.module() is not None or each.is_traced]
+        self.all = [each for each in self.all if each.module() is not None or each.last_step]
         base, taken = _name_of(whole, frames), {each.name for each in self.all}
         names = (f"{base}_{number}" if number > 1 else base for number in itertools.count(1))
         name = next(each for each in names if each not in taken)

@@ -64,6 +64,7 @@ class Watch:
             self._patches.enter_context(hook)
         self._patches.callback(self._taping.switch, on=False)
         self._wrap(torch.autograd, "backward", self._backward)
+        self._wrap(torch.cuda, "empty_cache", self._empty_cache)
         self._wrap(torch.optim.Optimizer, "__init__", self._new_optimizer)
 
     def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -95,11 +96,20 @@ class Watch:
             self._end_step(optimizer)
 
     def _on_weight(self, *_: Any) -> None:
-        """A new model may take the place of the last, which must not be held any longer."""
-        if not (torch.compiler.is_compiling() or self.account.is_paused or self.here.calls):
+        if not (torch.compiler.is_compiling() or self.account.is_paused):
+            self._let_go()
+
+    def _let_go(self) -> None:
+        """The script may have dropped its model or its optimizer, to make room for another."""
+        if self.account.phase in (LOADING, EVALUATION) and not self.here.calls:
             self.account.trace_the_trained()
 
+    def _empty_cache(self, empty: Callable[[], None]) -> None:
+        self._let_go()
+        empty()
+
     def _new_optimizer(self, make: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        self._let_go()
         make(optimizer, *args, **kwargs)
         self.networks.optimizers.setdefault(optimizer, 0)
 
@@ -173,7 +183,7 @@ class Watch:
 
     def _begin_pass(self, network: Network, module: Any, args: Any, kwargs: Any) -> bool:
         is_waiting = network.open and network.open.tape and network.open.tape.is_open
-        if is_waiting or network.is_traced or not torch.is_grad_enabled():
+        if is_waiting or not torch.is_grad_enabled():
             return False
         blanks = Replacing(blank_of)
         inputs = blanks.within((args, kwargs), "")
