@@ -73,11 +73,15 @@ cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t kind,
 }
 cudnnStatus_t cudnnBackendDestroyDescriptor(cudnnBackendDescriptor_t node) { free(node); return 0; }
 
+static int uses_tensor_cores(cudnnDataType_t type) {
+    return card.major >= (item_bytes(type) == 2 ? 7 : 8);
+}
+
 /* Tensor-core kernels work with channels last, and are taken to convert whatever is not. */
 static void add_operand(struct node *convolution, const struct node *operand, int is_weight) {
     const struct cudnnTensorStruct *tensor = &operand->tensor;
     convolution->is_convolution = 1;
-    convolution->workspace += tensor_bytes(tensor);
+    convolution->workspace += tensor_bytes(tensor) * uses_tensor_cores(tensor->type);
     if (is_weight) convolution->is_depthwise = tensor->shape[1] == 1;
     else convolution->is_channels_last |= tensor->shape[1] > 1 && tensor->strides[1] == 1;
 }

@@ -134,7 +134,7 @@ static long carry_out(const struct call *call, long *given) {
 #define FIND(at, follows, place) \
     find_place(call->is_at ? given[at - 1] : AT_FDCWD, (char *)given[at], follows, place)
 #define AGAIN() kernel(call->number, given[1], given[2], given[3], given[4], given[5])
-#define ON(path_) (given[call->path] = (long)path_, AGAIN())
+#define ON(path_) (given[call->path] = (long)(path_), AGAIN())
     if (!given[call->path] || !*(char *)given[call->path]) return AGAIN(); /* On an open file. */
     int flags = call->flags ? given[call->flags] : call->number == SYS_creat ? WRITING : 0;
     int follows = call->kind == LABELS || (call->kind == OPENS && !(flags & (O_NOFOLLOW | O_EXCL)));
