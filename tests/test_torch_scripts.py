@@ -72,6 +72,7 @@ def test_from_a_script_that_fails_to_one_that_fits(capfd):
     assert {f"net.*.*: {line}", "net.*.*.weight.exp_avg"} <= set(holders)
 
     graph = mv.trace("run.json")
+    assert [each.name for each in graph.setup.held] == ["the last iteration's results"]
     assert (graph.batch, graph.setup.autocast, graph.doubts) == (768, "float16", ())
     smaller, _ = peaks_in(alone(LOOP, 40, 3, gpu="T4"))
     predicted = mv.simulate(graph.at(batch=40)).iteration.allocated_bytes

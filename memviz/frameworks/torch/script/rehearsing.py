@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable
 from itertools import dropwhile
+from types import FrameType
 from typing import Any
 
 import torch
@@ -58,6 +59,12 @@ def _summing(forward: Any, model: Any, args: Any, kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
+def _callers_in_main_thread() -> list[FrameType]:
+    """Not ours: a frame that held itself would keep its callers' tensors until a collection."""
+    frames = stack(sys._current_frames()[threading.main_thread().ident or 0])
+    return [each for each in frames if not is_ours(each)]
+
+
 class _Rehearsal(Guesses):
     def __init__(self, watch: Watch) -> None:
         log = standin.log()
@@ -71,8 +78,7 @@ class _Rehearsal(Guesses):
         try:
             return kernel()
         except torch.OutOfMemoryError:
-            main = sys._current_frames()[threading.main_thread().ident or 0]
-            if self._log.stretches or dependence.expects_a_shortage(stack(main)):
+            if self._log.stretches or dependence.expects_a_shortage(_callers_in_main_thread()):
                 self._watch.account.listener("shortage")
                 raise
         self._log.stretches = self._report.went_on = True
