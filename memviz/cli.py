@@ -179,6 +179,7 @@ def run(
     command: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", show_default=False)],
     is_module: Annotated[bool, _option("-m", None, "The script is a module's name.")] = False,
     gpu: Annotated[str | None, _option("--gpu", "NAME", "Rehearse for this card.")] = None,
+    device: Annotated[str, _option("--device", "cpu", "And only predict for --gpu.")] = "auto",
     cards: Annotated[int, _option("--cards", "N", "As one rank of so many.")] = 1,
     steps: Annotated[str, _option("--steps", "N|all", "By default, until steady.")] = STEADY,
     plan: Annotated[Path | None, _option("--plan", "FILE", "Put it on the model.")] = None,
@@ -197,12 +198,13 @@ def run(
     count = {"all": None, STEADY: STEADY}[steps] if steps.isalpha() else int(steps)
     is_piped = 1 in (standard_stream(each) for each in (out, html) if each)
     output = sys.stderr if as_json or is_piped else None
-    if gpu:
+    if gpu and device != "cpu":
         print("memviz: this is a rehearsal, so any loss it prints is made up.", file=sys.stderr)
     result = mv.run(
         script,
         arguments,
         gpu=gpu,
+        device=device,
         steps=count,
         plan=plan,
         cards=cards,

@@ -6,6 +6,7 @@ import re
 import runpy
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +18,7 @@ from memviz.core.run import Run
 from memviz.core.workload import Workload, as_workload
 from memviz.frameworks.mxnet.document import Document
 from memviz.support.errors import FileError, MemvizError, ModelError, UsageError, suggestion
-from memviz.support.files import kind_of_file, read_json
+from memviz.support.files import read_json
 
 T = TypeVar("T")
 
@@ -47,7 +48,10 @@ def opened(workload: Workload) -> Workload:
 def saved_run(name: Any) -> Run | None:
     """The run in that file, if it is one."""
     is_file = isinstance(name, str | os.PathLike) and os.path.isfile(os.path.expanduser(name))
-    return Run.load(name) if is_file and kind_of_file(name) == "run" else None
+    content = None
+    with suppress(FileError):  # whoever opens it as something else will say why not
+        content = read_json(name) if is_file else None
+    return Run.from_document(content, name) if saved_kind(content) == "run" else None
 
 
 def as_pair(case: Any) -> tuple[Any, Any]:

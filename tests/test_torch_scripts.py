@@ -100,6 +100,23 @@ def test_a_real_run_trains_bit_for_bit_as_it_does_alone_and_under_a_plan(capfd):
     assert predicted == pytest.approx(plain.timeline.allocated_bytes, rel=0.03)
 
 
+def test_a_run_on_the_cpu_gives_the_graph_for_a_card():
+    text = """import torch
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = torch.nn.Sequential(torch.nn.Linear(512, 4096), torch.nn.GELU()).to(device)
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(3):
+    model(torch.ones(4096 if device == "cuda" else 8, 512, device=device)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print("peak", torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
+"""
+    run = mv.run(written(text), gpu="T4", device="cpu")
+    assert run.fits is None and "predicted" in run.problem and run.timeline.origin.device == "cpu"
+    predicted = mv.simulate(run.graph.at(batch=4096)).iteration.allocated_bytes
+    assert predicted == pytest.approx(peaks_in(alone("train.py", gpu="T4"))[0], rel=0.01)
+
+
 def test_a_plan_for_another_model_is_refused():
     graph = mv.trace(nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))), (torch.ones(99, 8),))
     with pytest.raises(mv.PlanError, match="another model"):
@@ -243,7 +260,7 @@ def test_bad_requests_are_refused_before_anything_runs(monkeypatch):
         with pytest.raises(error, match=words):
             mv.run(*arguments, **options)
     monkeypatch.setattr(standin.runpy, "run_path", lambda _: {"__version__": "2.13.0+cpu"})
-    with pytest.raises(mv.DeviceError, match=r"2\.13\.0\+cpu is built without CUDA.*predict"):
+    with pytest.raises(mv.DeviceError, match=r'2\.13\.0\+cpu is built without CUDA.*device="cpu"'):
         mv.run(LOOP, gpu="T4")
 
 

@@ -358,7 +358,8 @@ class Graph(Step):
             return f"{self.name} is already traced, and {option}= needs the model itself."
         if not OPTIONS[option].is_for(self.framework):
             return f"{option}= is for PyTorch, and {self.name} is no PyTorch graph."
-        return f"{self.name} {cause}. Trace the model itself with {option}={value!r}."
+        script = ", or run its script so" * (option == "gpu")
+        return f"{self.name} {cause}. Trace the model itself with {option}={value!r}{script}."
 
     def _has_the_kernels_of(self, capability: tuple[int, int]) -> bool:
         own = self.setup.capability

@@ -1,4 +1,4 @@
-"""What would help a run that does not fit."""
+"""What is predicted from a run: what would help it, and what it would take on a card."""
 
 from memviz.core.plan import Plan
 from memviz.core.run import Run
@@ -7,6 +7,7 @@ from memviz.planning.search import search_plan
 from memviz.simulation.profile import simulate
 from memviz.sizing.axes import Axis
 from memviz.sizing.capacity import Capacity
+from memviz.support.units import format_size
 
 _BY_PHASE = {
     LOADING: "narrower or quantized weights, less data on the card, or sharding over more cards",
@@ -36,3 +37,15 @@ def advice_for(run: Run, phase: str, *, has_plan: bool) -> str:
         ways.append(f"batch {batch:,} in place of {graph.batch:,}")
     others = [each for each in verdict.remedies() if not (ways and "recomputation" in each)]
     return f"What would help, as predicted: {'; '.join([*ways, *others])}."
+
+
+def predicted_for(run: Run, gpu: str) -> str:
+    """Of a run on the CPU, whose graphs have that card's kernels."""
+    if not run.graphs:
+        return f"It ran on the CPU, and has no step to predict. {' '.join(run.untraced.values())}"
+    verdict = Capacity.of(gpu).verdict(simulate(run.graph))
+    return (
+        f"It ran on the CPU. On one {gpu} its step is predicted to take "
+        f"{format_size(verdict.needed_bytes)} of {format_size(verdict.room)}, and `mv.fit` gives "
+        f"the largest batch. {run.graph.assumed}"
+    )

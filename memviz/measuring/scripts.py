@@ -14,7 +14,7 @@ from memviz.core.timeline import BACKWARD, FORWARD, OPTIMIZER
 from memviz.frameworks import dispatch
 from memviz.frameworks.script.launch import Ending, launch
 from memviz.frameworks.script.reports import STEADY, Report, Request, Shortage
-from memviz.measuring.advice import advice_for
+from memviz.measuring.advice import advice_for, predicted_for
 from memviz.support.cards import card_named
 from memviz.support.errors import (
     DeviceError,
@@ -23,6 +23,7 @@ from memviz.support.errors import (
     PredictionWarning,
     UsageError,
     listing,
+    require_choice,
     warn,
 )
 from memviz.support.files import FilePath
@@ -32,8 +33,8 @@ _PHASES = {FORWARD: "the forward pass", BACKWARD: "the backward pass", OPTIMIZER
 _NEARLY_FULL = 0.98
 _NO_MEMORY = ("can't allocate memory", "OutOfMemoryError", "out of memory", "MemoryError")
 _WITHOUT_A_REHEARSAL = (
-    "Without gpu=, a run at a small batch records on the CPU. Its `graph` predicts other sizes "
-    "there, and `mv.trace(model, inputs, gpu=...)` predicts for a card."
+    'Or add device="cpu" (--device cpu): the script then really trains on the CPU, at a batch that '
+    "fits there, and its `graph` predicts any batch for that card."
 )
 
 
@@ -42,6 +43,7 @@ def run(
     args: Sequence[object] = (),
     *,
     gpu: str | None = None,
+    device: str = "auto",
     steps: int | str | None = STEADY,
     plan: Plan | FilePath | None = None,
     cards: int = 1,
@@ -55,24 +57,29 @@ def run(
     is steady, or after so many optimizer `steps`; None runs it to its end. A `plan` is put on its
     model. For a module, give `"-m"` as the script and its name as the first of the `args`.
 
+    With `device="cpu"` it really trains there, and `gpu` is the card that its graph is for.
     Without `graphs`, a script that fits is not traced, which saves time.
     What it prints goes to the open file `output`, or else where this process's output does.
     """
     command = _command(script, args)
+    card = None if gpu is None else card_named(gpu).name
+    on_the_cpu = require_choice("device", device, ("auto", "cpu")) == "cpu"
     request = Request(
         name=command[1] if script == "-m" else Path(command[0]).name,
         steps=steps if steps in (None, STEADY) else parse_count(steps, "The number of steps"),
         plan=None if plan is None else as_plan(plan).as_applied(),
-        gpu=None if gpu is None else card_named(gpu).name,
+        gpu=None if on_the_cpu else card,
+        traced_for=card if on_the_cpu else None,
         cards=parse_cards(cards),
-        wants_graphs=graphs,
+        wants_graphs=graphs or bool(on_the_cpu and card),
     )
     if request.cards > 1 and not request.gpu:
         raise UsageError(
             "cards= goes with gpu=. For a real run on several, give the launcher as the script: "
             "memviz run -m torch.distributed.run --nproc-per-node 2 train.py"
         )
-    ending = _launched(command, request, {}, output)
+    settings = {"CUDA_VISIBLE_DEVICES": "-1"} if on_the_cpu else {}
+    ending = _launched(command, request, settings, output)
     report = ending.report or Report()
     if report.refusal:
         raise PlanError(report.refusal)
@@ -131,6 +138,8 @@ def _judged(result: Run, report: Report, ending: Ending, request: Request) -> Ru
     if not (request.wants_graphs or report.graphs):
         result.untraced = {"": "It was run without graphs."}
     result.fits, result.problem = _verdict(report, ending, request)
+    if request.traced_for and result.fits:
+        result.fits, result.problem = None, predicted_for(result, request.traced_for)
     remarks = list(report.remarks)
     if report.worst_cases and result.fits:
         remarks.append(f"Assumed: the masks at {listing(report.worst_cases, 3)} select everything.")

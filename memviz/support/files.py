@@ -76,13 +76,6 @@ def kind_of(content: bytes) -> str:
     return repr(content.partition(b"\n")[0])
 
 
-def kind_of_file(path: FilePath) -> str:
-    """Told from its start. Empty if it cannot be read."""
-    with suppress(OSError, EOFError, zlib.error), open(os.path.expanduser(path), "rb") as file:
-        return kind_of(_unzipped(file, 1000))
-    return ""
-
-
 def is_replaceable(path: FilePath, kind: str) -> bool:
     """An output takes the place of nothing but an earlier output of its kind, or an empty file."""
     target = os.path.expanduser(path)

@@ -20,6 +20,8 @@ class Request:
     gpu: str | None = None
     """The card that is stood in for."""
     cards: int = 1
+    traced_for: str | None = None
+    """The card whose kernels the graphs are to have, if it is not the device in use."""
     wants_graphs: bool = True
     """Without, a network is traced only to say what would help."""
 

@@ -95,6 +95,7 @@ def _of_run(
     whole = Viewer(shown, Sources(variables, _namer(run.name, folder)))
     if not run.graphs:
         return whole
+    capacity = capacity or run.graph.setup.gpu or None
     explorer = _of_step(run.graph, None, plan, capacity, folder, options, variables)
     explorer.show_beside(whole)
     return explorer

@@ -192,9 +192,10 @@ class Account:
                 if len(self.report.graphs.keys() - {network.name}) >= _MOST_GRAPHS:
                     raise MemvizError(f"Only {_MOST_GRAPHS} networks of a script are traced.")
                 optimizers = network.optimizers or self.networks.optimizers_of(network)
+                gpu = self.request.gpu or self.request.traced_for
                 with private.with_torch_function():
                     self.report.graphs[network.name] = import_module(_GRAPHS).traced(
-                        network, optimizers, self.device, self.request.gpu
+                        network, optimizers, "cuda" if gpu else self.device, gpu
                     )
             except Exception as error:  # the script must not fail for our sake
                 self.report.untraced[network.name] = (

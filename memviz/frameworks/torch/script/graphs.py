@@ -129,7 +129,8 @@ def within(graph: Graph, timeline: Timeline, last_step: int) -> Graph:
     trains = np.isin(phases, (FORWARD, BACKWARD, OPTIMIZER))
     taken = int(timeline.curve[first:][trains[first:]].max())
     predicted = simulate(graph).iteration.allocated_bytes
-    if not last_step or abs(predicted / taken - 1) <= _TOLERANCE:
+    is_comparable = last_step and timeline.origin.device == graph.device
+    if not is_comparable or abs(predicted / taken - 1) <= _TOLERANCE:
         return graph
     doubt = (
         f"The step of {graph.name} is predicted to take {format_size(predicted)}, where the "
