@@ -73,7 +73,10 @@ class Tape:
                 sources[id(made)] = self._numbers[tensor]
             return made
 
-        arguments = Replacing(blank).within((_for_any_batch(function, args), kwargs), "")
+        try:
+            arguments = Replacing(blank).within((_for_any_batch(function, args), kwargs), "")
+        except (RuntimeError, TypeError):  # a nested tensor has no shape: the loss is lost here
+            return
         results = self._numbered(result)
         self._calls.append(_Call(function, arguments, sources, results, autocast_of(self._device)))
 

@@ -80,11 +80,11 @@ class Watch:
 
     # A compiler that meets a hook sees only its first line.
     def _on_call(self, module: Any, args: Any) -> None:
-        if not (torch.compiler.is_compiling() or self.account.is_paused):
+        if not (torch.compiler.is_compiling() or self.account.is_paused or torch.jit.is_tracing()):
             self._enter(module, args, None)
 
     def _on_return(self, module: Any, _: Any, result: Any) -> None:
-        if not (torch.compiler.is_compiling() or self.account.is_paused):
+        if not (torch.compiler.is_compiling() or self.account.is_paused or torch.jit.is_tracing()):
             self._leave(module, result)
 
     def _on_step(self, optimizer: Any, *_: Any) -> None:
@@ -186,7 +186,13 @@ class Watch:
         if is_waiting or not torch.is_grad_enabled():
             return False
         blanks = Replacing(blank_of)
-        inputs = blanks.within((args, kwargs), "")
+        try:
+            inputs = blanks.within((args, kwargs), "")
+        except (RuntimeError, AttributeError):  # the script must not fail for our sake
+            self.account.report.untraced[network.name] = (
+                f"{network.name}: its inputs are sparse, nested or within `torch.func`."
+            )
+            return False
         elements = sum(each.numel() for each in blanks.met.values())
         masks = (blank_of(each) for name, each in blanks.met.items() if "mask" in name)
         is_padded = any(not (each.is_meta or each.numpy().all()) for each in masks)
