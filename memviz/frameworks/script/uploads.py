@@ -29,7 +29,10 @@ _TRACKERS_OFF = {
     "HF_HUB_DISABLE_XET": "1",  # it writes from threads of its own, and so into the shadow
 }
 _DOWNLOADERS = {
-    "huggingface_hub.file_download": ["hf_hub_download"],
+    "huggingface_hub.file_download": [
+        "hf_hub_download",
+        "_cache_commit_hash_for_specific_revision",  # without it, nothing is found offline
+    ],
     "datasets.load": ["load_dataset"],
     "torch.hub": ["download_url_to_file", "_get_cache_or_reload"],
     "torchvision.datasets.utils": ["download_url", "extract_archive"],
