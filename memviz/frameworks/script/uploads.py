@@ -36,7 +36,6 @@ _DOWNLOADERS = {
     "datasets.load": ["load_dataset"],
     "torch.hub": ["download_url_to_file", "_get_cache_or_reload"],
     "torchvision.datasets.utils": ["download_url", "extract_archive"],
-    "urllib.request": ["urlretrieve"],
 }
 _HUB_WRITERS = ["create_repo", "create_commit", "upload_folder", "preupload_lfs_files"]
 _reading = WeakSet[Any]()
