@@ -68,6 +68,13 @@ class Laps:
         is_leak = is_leak and sum(each > _NOTABLE_GROWTH for each in growth) >= len(growth) // 2
         return sum(growth) // len(growth) if is_leak else 0
 
+    @property
+    def rise(self) -> int:
+        """The bytes that each of the last steps has added to the peak, if nearly each has."""
+        rises = [after.allocated - before.allocated for before, after in pairwise(self.after_steps)]
+        is_rising = sum(each > _NOTABLE_GROWTH for each in rises) >= _STEPS_OF_A_LEAK - 1
+        return sum(rises) // len(rises) if is_rising else 0
+
     def _end(self, rise: float, most_steps: int) -> Figures:
         figures = self.meter.end()
         has_room = len(self.meter.recording) + figures.made - self._made < most_steps

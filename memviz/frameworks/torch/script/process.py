@@ -105,8 +105,8 @@ class _Process:
     def _doubt_the_rest(self) -> None:
         account, report = self._account, self._report
         counts = list(account.networks.optimizers.values())
-        if leak := account.laps.leak if account.laps else 0:
-            report.doubt(f"Its memory was still growing, by {format_size(leak)} a step.")
+        if growth := (account.laps.leak or account.laps.rise) if account.laps else 0:
+            report.doubt(f"Its memory was still growing, by {format_size(growth)} a step.")
         elif report.steps < 2:
             report.doubt("A first step is smaller than those that follow.")
         if 0 in counts:
