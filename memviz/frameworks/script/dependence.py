@@ -33,7 +33,8 @@ _IDLE = re.compile(
 )
 _OF_FINITENESS = re.compile(r"(?i)isnan|isinf|isfinite")
 _OF_MEMORY = re.compile(r"(?i)out.?of.?memory|(\b|_)oom|reduce_batch_size")
-_TRAINS = re.compile(r"\.(backward|step)\(")
+_TRAINS = re.compile(r"(?i)\.backward\(|(opt\w*|scaler)\.step\(")
+"""An environment and a scheduler have a `step` too."""
 
 Scope = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -166,7 +167,10 @@ class _Flow:
                 own = self._levels.get(ast.unparse(node), CLEAN)
                 return own or self._level(owner) // (SIZE if _ONLY_LOOKS.fullmatch(name) else 1)
             case ast.Subscript(value=whole, slice=index):
-                return SIZE if self._level(index) else self._level(whole)
+                own = self._levels.get(ast.unparse(node), CLEAN)
+                return SIZE if self._level(index) else own or self._level(whole)
+            case ast.BinOp(left=ast.List(), op=ast.Mult(), right=times) if self._level(times):
+                return SIZE
             case ast.Call(args=args, keywords=keywords):
                 given = [self._level(each) for each in (*args, *keywords)]
                 name, owner = _called(node), self._value(getattr(node.func, "value", node))
@@ -191,13 +195,16 @@ class _Flow:
                 return self._raise([node.target], self._level(node.value))
             case ast.For(target=target, iter=items) | ast.comprehension(target=target, iter=items):
                 return self._raise([target], min(self._level(items), VALUE))
+            case ast.Call(func=ast.Attribute(value=whole, attr="append" | "extend"), args=[item]):
+                return self._raise([whole], min(self._level(item), VALUE))
             case ast.If(test=test) if self._level(test) and not _is_plain(node):
                 return self._raise(_stored_in([*node.body, *node.orelse]), VALUE)
         return False
 
     def _raise(self, targets: Iterable[ast.AST], level: int) -> bool:
         parts = (part for each in targets for part in getattr(each, "elts", [each]))
-        names = (ast.unparse(e) for e in parts if level and isinstance(e, ast.Name | ast.Attribute))
+        kinds = ast.Name | ast.Attribute | ast.Subscript
+        names = (ast.unparse(each) for each in parts if level and isinstance(each, kinds))
         lower = [name for name in names if self._levels.get(name, CLEAN) < level]
         self._levels.update(dict.fromkeys(lower, level))
         return bool(lower)
@@ -232,6 +239,8 @@ class _Flow:
             operands = map(self._value, (node.left, node.right))
             return isinstance(node.op, ast.MatMult) or any(map(_is_large, operands))
         if not isinstance(node, ast.Call) or _IDLE.fullmatch(name := _called(node)):
+            return False
+        if name == "to" and "'cpu'" in map(ast.unparse, node.args):
             return False
         callee, owner = self._value(node.func), self._value(getattr(node.func, "value", node))
         if _MOVES.fullmatch(name) or hasattr(callee, "forward") or _is_large(owner):
