@@ -176,7 +176,8 @@ class Watch:
         account.begin_call(module, network)
         begins_a_pass = False
         if network and is_whole and kwargs is not None and account.is_early:
-            network.inputs = [weakref.ref(each) for each in tensors_held_by((args, kwargs))]
+            given = tensors_held_by((args, kwargs))
+            network.inputs = [weakref.ref(each) for each in given if not _is_a_slice(each)]
             begins_a_pass = is_trained and self._begin_pass(network, module, args, kwargs)
         arguments = (args, kwargs) if self._taping.tapes and kwargs is not None else None
         self.here.outermost = _Outermost(network if begins_a_pass else None, arguments)
@@ -271,6 +272,11 @@ class Watch:
             self.account.phase, self.account.line = LOADING, ""
             self.account.mark(LOADING)
             self.account.end_step(optimizer)
+
+
+def _is_a_slice(tensor: Any) -> bool:
+    """Of a whole dataset, which does not grow with the batch."""
+    return bool(address_of(tensor) and tensor.untyped_storage().nbytes() > 2 * tensor.nbytes)
 
 
 def _has_gradients(network: Network) -> bool:
