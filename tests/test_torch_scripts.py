@@ -163,9 +163,10 @@ def test_a_rehearsal_changes_no_file_sends_nothing_and_holds_no_weights(capfd, t
         def do_GET(self):
             self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\ndownloaded")
 
-    Path("earlier").mkdir()
-    for name in ("trained.pt", "earlier/model.pt"):
-        Path(name).write_text("a week of training")
+    kept = dict.fromkeys(("trained.pt", "earlier/model.pt", "cache/mine.pt"), "a week of training")
+    for name, text in kept.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
     with http.server.HTTPServer(("127.0.0.1", 0), Server) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
@@ -173,10 +174,9 @@ def test_a_rehearsal_changes_no_file_sends_nothing_and_holds_no_weights(capfd, t
         server.shutdown()
     output = capfd.readouterr()
     assert run.fits, output.err
-    assert requests == [b"GET"] * 3
+    assert requests == [b"GET"] * 4
     files = {str(each): each.read_text() for each in Path().rglob("*") if each.is_file()}
-    kept = dict.fromkeys(("trained.pt", "earlier/model.pt"), "a week of training")
-    assert files == kept | {"data/raw/images.bin": "downloaded"}
+    assert files == kept | {"cache/hub/weights.bin": "downloaded"}
     assert run.timeline.breakdown()["bytes"]["weights"] > 4900 * MIB
     assert int(re.search(r"VmHWM:\s*(\d+)", output.out)[1]) << 10 < 2000 * MIB
 
@@ -316,6 +316,18 @@ def test_a_model_that_is_dropped_keeps_its_graph_and_gives_up_its_memory():
     assert [each.setup.optimizer for each in run.graphs.values()] == ["AdamW"] * 2
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_unusual_calls_go_on_as_they_would_unwatched():
+    layer, rows = nn.Linear(4, 4), torch.ones(3, 4)
+    jagged = torch.nested.nested_tensor([rows, rows[:2]], layout=torch.jagged)
+    with mv.record() as run:
+        traced, mapped = torch.jit.trace(layer, rows), torch.func.vmap(layer)(rows)
+        layer(rows.to_sparse()).sum().backward()
+        layer(jagged).values().sum().backward()
+    assert torch.equal(traced(rows), mapped) and run.fits
+    assert layer.bias.grad.tolist() == [8] * 4
+
+
 def test_busy_preparation_is_passed_over_and_what_it_made_is_counted():
     with mv.record() as run:
         deadline, rows = time.monotonic() + 2, []
@@ -356,10 +368,17 @@ def test_running_out_of_memory_in_a_recording_is_a_result():
     assert run.graph.batch == 1 << 20
 
 
-def test_memory_that_keeps_growing_gets_no_verdict():
-    text = """import torch
+def test_growing_memory_gets_no_verdict_and_a_stop_spoils_no_checkpoint():
+    text = """import threading, time, torch
+def save():
+    with open("last.pt", "w") as file:
+        while len(outputs) < 20:
+            time.sleep(0.1)
+        time.sleep(3)
+        file.write("whole")
 layer, outputs = torch.nn.Linear(256, 256), []
 optimizer = torch.optim.SGD(layer.parameters())
+threading.Thread(target=save).start()
 try:
     while True:
         outputs.append(layer(torch.ones(1024, 256)).detach())
@@ -369,4 +388,4 @@ finally:
 """
     run = mv.run(written(text))
     assert run.fits is None and "growing, by 1.00 MiB a step" in run.problem
-    assert not Path("model.pt").exists()
+    assert not Path("model.pt").exists() and Path("last.pt").read_text() == "whole"

@@ -65,11 +65,13 @@ def outcomes(seed):
 if __name__ == "__main__":
     signal.signal(signal.SIGSYS, signal.SIG_DFL)  # as libraries do
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    found = {}
+    found, root = {}, Path.cwd()
     for seed in range(int(sys.argv[1])):
         os.chdir(str(seed))
         found[seed] = list(outcomes(seed))
         os.chdir("..")
     shell = "echo more >> old; mv old new; mkdir -p x/y; cp new x/y; rm -r 0; cat x/y/new; ls"
     found["shell"] = subprocess.check_output(shell, shell=True, text=True)
+    os.chdir("x/y")
+    found["here"] = Path.cwd().is_relative_to(root)
     print(json.dumps(found))

@@ -63,6 +63,7 @@ def logged(best=math.inf):
     correct = int((logits.argmax(1) == labels).sum())
     guesses = logits.argmax(1).cpu().numpy()
     print(f"{1 / value:.2f}", correct, names[guesses[0]], np.mean(guesses == 1), loss)
+    print(logits[0, int(guesses[0])].item())
     if value < 10:
         loss.backward()
         optimizer.step()
@@ -138,11 +139,25 @@ class Growing:
         wide(torch.rand(self.rays, 16, device="cuda"))
 
 
+def episode():
+    is_done = narrow(rows).sum().item() > 0  # decides
+    states = []
+    while not is_done:
+        states.append(wide(rows))
+        is_done = Meter.step(is_done)
+
+
+def listed():
+    state = {"counts": []}
+    state["counts"].append(int(narrow(rows).sum()))  # decides
+    wide(rows.repeat(max(state["counts"]) + 1, 1))
+
+
 def distinct():
     wide(rows[narrow(rows).argmax(1).unique()])  # decides
 
 
 for case in (logged, scaled, known, masked, branch, branch_on_a_variable, count, through_numpy):
     case()
-returned(), passed_on(), distinct(), Growing().look()
+returned(), passed_on(), distinct(), episode(), listed(), Growing().look()
 EarlyExit().cuda()(rows), MixtureOfExperts().cuda()(rows)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import subprocess
 import sys
 import urllib.request
 
@@ -37,9 +38,12 @@ host, port = address.removeprefix("http://").split(":")
 with socket.create_connection((host, int(port))) as plain, pytest.raises(PermissionError):
     plain.sendall(b"loss:0.5|g\n")
 
-os.makedirs("data/raw")
-torch.hub.download_url_to_file(f"{address}/file", "data/raw/images.bin", progress=False)
-urllib.request.urlretrieve(f"{address}/file", "trained.pt")
+os.environ["TORCH_HOME"] = "cache"
+os.makedirs("cache/hub")
+torch.hub.download_url_to_file(f"{address}/file", "cache/hub/weights.bin", progress=False)
+urllib.request.urlretrieve(f"{address}/file", "cache/mine.pt")
+urllib.request.urlretrieve(f"{address}/file", "archive.zip")
+subprocess.run(["/bin/cp", "archive.zip", "trained.pt"], env={}, check=True)
 assert requests.get(f"{address}/file").text == "downloaded"
 with open("/proc/self/status") as status:
     print(*(line for line in status if "VmHWM" in line))

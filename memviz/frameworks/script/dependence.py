@@ -142,6 +142,9 @@ class _Flow:
         self._variables, self._levels = variables, levels
         self._in_model, self._depth = in_model, depth
         self._nodes = list(_within(scope.body))
+        items = (e for e in self._nodes if isinstance(e, ast.Attribute) and e.attr == "item")
+        self._single = {each.value for each in items}
+        """Expressions that give one number, and so have no size to speak of."""
         while any(list(map(self._spread, self._nodes))):
             pass
 
@@ -161,11 +164,14 @@ class _Flow:
         match node:
             case None | ast.JoinedStr() | ast.Lambda():
                 return CLEAN
+            case ast.Attribute(value=owner, attr="item"):
+                return min(self._level(owner), VALUE)
             case ast.Name(id=name):
                 return self._levels.get(name, CLEAN)
             case ast.Attribute(value=owner, attr=name):
                 own = self._levels.get(ast.unparse(node), CLEAN)
-                return own or self._level(owner) // (SIZE if _ONLY_LOOKS.fullmatch(name) else 1)
+                of_owner = self._level(owner)
+                return own or (_of_its_shape(of_owner) if _ONLY_LOOKS.fullmatch(name) else of_owner)
             case ast.Subscript(value=whole, slice=index):
                 own = self._levels.get(ast.unparse(node), CLEAN)
                 return SIZE if self._level(index) else own or self._level(whole)
@@ -181,7 +187,7 @@ class _Flow:
                 if is_sized or (_COUNTS.fullmatch(name) and len(args) < 2 and any(given)):
                     return SIZE
                 if _ONLY_LOOKS.fullmatch(name):
-                    return max([self._level(node.func), *(each // SIZE for each in given)])
+                    return max([self._level(node.func), *map(_of_its_shape, given)])
             case ast.comprehension(ifs=tests) if any(map(self._level, tests)):
                 return SIZE
         return max(map(self._level, ast.iter_child_nodes(node)), default=CLEAN)
@@ -224,6 +230,8 @@ class _Flow:
         )
 
     def _sizes_work(self, node: ast.AST) -> bool:
+        if node in self._single:
+            return False
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
             is_on_card = getattr(self._value(node.value), "is_cuda", False) is True
             return is_on_card and bool(self._level(node.slice))
@@ -288,6 +296,10 @@ class _Flow:
             case ast.Subscript(value=whole):
                 return self._value(whole)
         return None
+
+
+def _of_its_shape(level: int) -> int:
+    return VALUE if level == SIZE else CLEAN
 
 
 def _is_large(value: Any) -> bool:

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 from unittest.mock import Mock
 from weakref import WeakSet
@@ -34,9 +35,11 @@ _DOWNLOADERS = {
         "_cache_commit_hash_for_specific_revision",  # without it, nothing is found offline
     ],
     "datasets.load": ["load_dataset"],
-    "torch.hub": ["download_url_to_file", "_get_cache_or_reload"],
+    "torch.hub": ["_get_cache_or_reload"],
     "torchvision.datasets.utils": ["download_url", "extract_archive"],
 }
+_CACHES = ("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME")
+_OF_THE_SHADOW = ("LD_PRELOAD", "LD_LIBRARY_PATH", "MEMVIZ_SHADOW", "MEMVIZ_UNSHADOWED")
 _HUB_WRITERS = ["create_repo", "create_commit", "upload_folder", "preupload_lfs_files"]
 _reading = WeakSet[Any]()
 """The connections on which a request to read has begun."""
@@ -49,6 +52,9 @@ def withhold() -> None:
     os.environ.update(_TRACKERS_OFF)
     for module, names in _DOWNLOADERS.items():
         wrap_on_import(module, names, _downloading)
+    wrap_on_import("torch.hub", ["download_url_to_file"], _downloading_to_a_cache)
+    wrap_on_import("urllib.request", ["urlretrieve"], _downloading_to_a_cache)
+    wrap_on_import("subprocess", ["Popen.__init__"], _with_the_shadow)
     wrap_on_import("wandb", ["init"], lambda init, _, a, k: init(*a, **k | {"mode": "disabled"}))
     writers = [f"HfApi.{name}" for name in _HUB_WRITERS]
     wrap_on_import("huggingface_hub.hf_api", [*writers, *_HUB_WRITERS], _hub_accepts)
@@ -77,6 +83,25 @@ def _downloading(download: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
     with standin.downloading():
         return download(*args, **kwargs)
+
+
+def _downloading_to_a_cache(download: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Elsewhere, a kept archive would make the next run skip the unpacking that was not kept."""
+    target = (*args[1:], kwargs.get("dst") or kwargs.get("filename") or "")[0]
+    caches = filter(None, ("~/.cache", *map(os.environ.get, _CACHES)))
+    if any(Path(target).resolve().is_relative_to(Path(e).expanduser().resolve()) for e in caches):
+        return _downloading(download, None, args, kwargs)
+    return download(*args, **kwargs)
+
+
+def _with_the_shadow(start: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """A program that lacked it would be ended at its first write."""
+    if (given := kwargs.get("env")) is not None:
+        needed = {
+            name: each for name, each in os.environ.items() if name.startswith(_OF_THE_SHADOW)
+        }
+        kwargs = kwargs | {"env": needed | dict(given)}
+    return start(*args, **kwargs)
 
 
 def _hub_accepts(write: Any, _: Any, args: Any, kwargs: Any) -> Any:

@@ -151,3 +151,12 @@ struct dirent64 *readdir64(DIR *listing) {
     return readdir64(listing);
 }
 struct dirent *readdir(DIR *listing) { return (void *)readdir64(listing); }
+
+/* Within a folder that the rehearsal has made. */
+char *getcwd(char *given, size_t size) {
+    char *path = (char *)NEXT(getcwd)((long)given, size);
+    size_t length = path && shadow_root ? strlen(shadow_root) : 0;
+    if (length && !strncmp(path, shadow_root, length) && path[length])
+        memmove(path, path + length, strlen(path + length) + 1);
+    return path;
+}

@@ -32,7 +32,7 @@ class Laps:
         meter.begin(in_detail=True)
 
     def end_lap(
-        self, *, is_step: bool = False, is_busy: bool = False, meanwhile: Callable[[], object] = int
+        self, *, is_step: bool = False, is_busy: bool = False, meanwhile: Any = None
     ) -> Figures:
         """A script that `is_busy` prepares its data. What is done `meanwhile` is not recorded."""
         figures = self._end(_NOTABLE_RISE, _MOST_BEFORE_TRAINING if is_busy else _MOST_STEPS)
@@ -41,7 +41,8 @@ class Laps:
         self._made = figures.made
         if is_step:
             self.after_steps = [*self.after_steps[-_STEPS_OF_A_LEAK:], figures]
-        meanwhile()
+        if meanwhile:
+            meanwhile()
         self.meter.begin(in_detail=self.is_early)
         return figures
 

@@ -138,7 +138,8 @@ class HostMeter:
 
     def mark(self, phase: str, path: str = "", line: str = "") -> None:
         self._mark = f"{phase}\t{path}\t{line}"
-        private.note_in_profile(_MARK + self._mark)
+        if self._is_running:
+            private.note_in_profile(_MARK + self._mark)
 
     def begin(self, *, in_detail: bool) -> None:
         for address in [at for at, storage in self._unseen.items() if storage() is None]:

@@ -1,16 +1,20 @@
 """A script's own process: when it is stopped, and how its Report leaves."""
 
 import atexit
+import concurrent.futures.thread
 import gc
 import io
 import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 from memviz.core.formats import encoded
@@ -24,6 +28,8 @@ from memviz.support.units import format_size
 _MOST_SHORTAGES = 50
 """In a row. A script that searches for its batch needs fewer."""
 _MOST_CALLS_PAST_A_SHORTAGE = 200
+_LONGEST_WRITE = 120
+"""In seconds."""
 
 
 def begin(folder: Path) -> None:
@@ -93,10 +99,7 @@ class _Process:
         self._doubt_the_rest()
         is_first = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
         self._end()
-        for each in gc.get_objects():
-            if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter):
-                with suppress(OSError, ValueError):
-                    each.flush()
+        _finish_writing(is_real=not account.request.gpu)
         if is_first:
             (self._folder / STOPPED).touch()
         account.is_paused = True
@@ -129,3 +132,31 @@ class _Process:
         with suppress(FileNotFoundError):  # memviz has gone
             (draft := self._folder / f"draft-{self._id}").write_bytes(encoded(report))
             draft.rename(self._folder / f"{REPORT}-{self._id}")
+
+
+def _finish_writing(*, is_real: bool) -> None:
+    """A thread may be in the midst of a checkpoint."""
+    deadline = time.monotonic() + _LONGEST_WRITE
+    if is_real:  # it lets the threads of pools end once they are idle
+        threading.Thread(target=concurrent.futures.thread._python_exit, daemon=True).start()
+    while is_real and time.monotonic() < deadline:
+        before = _sizes_of_written_files()
+        time.sleep(0.3 * bool(before))
+        others = (e for e in threading.enumerate() if e is not threading.main_thread())
+        is_awaited = any(not each.daemon for each in others)
+        if not before or (not is_awaited and before == _sizes_of_written_files()):
+            break
+    for each in gc.get_objects():
+        if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter):
+            with suppress(OSError, ValueError):
+                each.flush()
+    if is_real:  # the semaphores of spawned workers
+        multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]
+
+
+def _sizes_of_written_files() -> dict[str, int]:
+    files = (each for each in psutil.Process().open_files() if each.fd not in (1, 2))
+    written = (each.path for each in files if getattr(each, "mode", "w") != "r")
+    with suppress(OSError):
+        return {path: os.path.getsize(path) for path in written}
+    return {"one has just been moved": 0}

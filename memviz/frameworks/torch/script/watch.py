@@ -54,12 +54,15 @@ class Watch:
         self._last_called: Any = None
         self._depth_of_steps = 0
         warnings.filterwarnings("ignore", ".*torch.compile.*when there are global hooks")
+        enter, leave = self._hook(self._enter), self._hook(self._leave)
+        begin_step, end_step = self._hook(self._begin_step), self._hook(self._end_step)
+        let_go = self._hook(self._let_go)
         for hook in (
-            modules.register_module_forward_pre_hook(self._on_call),
-            modules.register_module_forward_hook(self._on_return, always_call=True),
-            modules.register_module_parameter_registration_hook(self._on_weight),
-            optimizers.register_optimizer_step_pre_hook(self._on_step),
-            optimizers.register_optimizer_step_post_hook(self._after_step),
+            modules.register_module_forward_pre_hook(enter),
+            modules.register_module_forward_hook(leave, always_call=True),
+            modules.register_module_parameter_registration_hook(let_go),
+            optimizers.register_optimizer_step_pre_hook(begin_step),
+            optimizers.register_optimizer_step_post_hook(end_step),
         ):
             self._patches.enter_context(hook)
         self._patches.callback(self._taping.switch, on=False)
@@ -78,28 +81,21 @@ class Watch:
 
         self._patches.enter_context(patch.object(owner, name, wrapped))
 
-    # A compiler that meets a hook sees only its first line.
-    def _on_call(self, module: Any, args: Any) -> None:
-        if not (torch.compiler.is_compiling() or self.account.is_paused or torch.jit.is_tracing()):
-            self._enter(module, args, None)
+    def _hook(self, follow: Callable[..., None]) -> Callable[..., None]:
+        """A compiler that meets it sees only its first line. No fault of ours ends the script."""
 
-    def _on_return(self, module: Any, _: Any, result: Any) -> None:
-        if not (torch.compiler.is_compiling() or self.account.is_paused or torch.jit.is_tracing()):
-            self._leave(module, result)
+        def hook(*args: Any) -> None:
+            if torch.compiler.is_compiling() or self.account.is_paused or torch.jit.is_tracing():
+                return
+            try:
+                follow(*args)
+            except Exception as error:
+                self._taping.tapes.clear()
+                self.account.report.doubt(f"memviz lost track of it at {users_line()}: {error!r}.")
 
-    def _on_step(self, optimizer: Any, *_: Any) -> None:
-        if not (torch.compiler.is_compiling() or self.account.is_paused):
-            self._begin_step(optimizer)
+        return hook
 
-    def _after_step(self, optimizer: Any, *_: Any) -> None:
-        if not (torch.compiler.is_compiling() or self.account.is_paused):
-            self._end_step(optimizer)
-
-    def _on_weight(self, *_: Any) -> None:
-        if not (torch.compiler.is_compiling() or self.account.is_paused):
-            self._let_go()
-
-    def _let_go(self) -> None:
+    def _let_go(self, *_: Any) -> None:
         """The script may have dropped its model or its optimizer, to make room for another."""
         if self.account.phase in (LOADING, EVALUATION) and not self.here.calls:
             self.account.trace_the_trained()
@@ -114,7 +110,7 @@ class Watch:
         self.networks.optimizers.setdefault(optimizer, 0)
 
     @never_compiled
-    def _enter(self, module: Any, args: Any, kwargs: Any) -> None:
+    def _enter(self, module: Any, args: Any, kwargs: Any = None) -> None:
         """`kwargs` are None from a hook, which is not given them."""
         account, calls = self.account, self.here.calls
         is_again = private.current_backward() >= 0
@@ -131,7 +127,7 @@ class Watch:
         account.mark(_AGAIN if is_again else account.phase, calls[-1][1])
 
     @never_compiled
-    def _leave(self, module: Any, result: Any) -> None:
+    def _leave(self, module: Any, _args: Any, result: Any) -> None:
         account, calls = self.account, self.here.calls
         depth = next((at for at in range(len(calls))[::-1] if calls[at][0] is module), None)
         if depth is None:  # it was entered in compiled code
@@ -220,12 +216,12 @@ class Watch:
     def _method(self, method: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         if self.here.calls:
             return method(module, *args, **kwargs)
-        self._enter(module, args, kwargs)
+        self._hook(self._enter)(module, args, kwargs)
         result = None
         try:
             return (result := method(module, *args, **kwargs))
         finally:
-            self._leave(module, result)
+            self._hook(self._leave)(module, args, result)
 
     def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if private.current_backward() >= 0 or threading.get_ident() != self._thread:
@@ -255,14 +251,14 @@ class Watch:
         account.end_backward()
 
     @never_compiled
-    def _begin_step(self, optimizer: Any) -> None:
+    def _begin_step(self, *_: Any) -> None:
         self._taping.switch(on=False)
         self._depth_of_steps += 1
         self.account.phase, self.account.line = OPTIMIZER, users_line()
         self.account.mark(OPTIMIZER)
 
     @never_compiled
-    def _end_step(self, optimizer: Any) -> None:
+    def _end_step(self, optimizer: Any, *_: Any) -> None:
         """One optimizer may wrap another, and then only the inner one's state counts."""
         self._depth_of_steps = max(self._depth_of_steps - 1, 0)
         steps = self.networks.optimizers
