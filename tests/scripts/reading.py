@@ -83,6 +83,7 @@ def scaled():
 
 
 def known():
+    assert (2 ** torch.arange(4, device="cuda")).tolist() == [1, 2, 4, 8]
     count = int((labels > 1).sum())
     print("known", count == int((labels.cpu() > 1).sum()), len(wide(rows[labels > 1])) == count)
 

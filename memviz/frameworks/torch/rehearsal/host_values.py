@@ -29,6 +29,8 @@ _MOST_DISCRETE_BYTES, _MOST_FLOAT_BYTES = 8 * MIB, MIB
 _CPU = torch.device("cpu")
 _address = private.storage_address
 """Asking for the storage itself would add a reference, and autograd counts those."""
+_NUMBER_AT = {"pow": 0, "isin": 0, "bucketize": 0, "searchsorted": 1}
+"""These put a number on the card, in a kind of tensor that cannot be handed to Python."""
 
 
 class _Contents(NamedTuple):
@@ -60,6 +62,11 @@ class HostValues:
     @never_compiled
     def _run(self, operator: Any, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         with private.without_torch_function(), self._watching():
+            name = operator.overloadpacket.__name__
+            if (at := _NUMBER_AT.get(name)) is not None and isinstance(args[at], Number):
+                dtype, device = torch.result_type(*args[:2]), args[1 - at].device
+                placed = torch.scalar_tensor(args[at], dtype=dtype, device=device)
+                return getattr(torch, name)(*args[:at], placed, *args[at + 1 :], **kwargs)
             args, reads = _with_numbers_wrapped(operator, args), self._log.reads
             call = OperatorCall(operator, operators.traits_of(operator), args, kwargs, None)
             targets = operators.changed_by(call)
