@@ -1,5 +1,6 @@
 """What a script needs on the stand-in beyond a step of ours: values, room, weights and ranks."""
 
+import inspect
 import re
 import sys
 import threading
@@ -38,6 +39,8 @@ def begin(watch: Watch) -> None:
     private.with_fake_process_groups()
     wrapt.wrap_function_wrapper(torch.nn.parallel.DistributedDataParallel, "forward", _summing)
     hollow, account = HollowWeights(), watch.account
+    if account.request.cards > 1:
+        wrapt.wrap_function_wrapper("torch.multiprocessing.spawn", "start_processes", _first_only)
 
     def doubt(module: Any, _: Any) -> None:
         if not (torch.compiler.is_compiling() or account.is_paused) and hollow.runs_on_host(module):
@@ -45,6 +48,11 @@ def begin(watch: Watch) -> None:
             account.report.doubt(said)
 
     torch.nn.modules.module.register_module_forward_pre_hook(doubt)
+
+
+def _first_only(start: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Of the ranks that a script spawns by itself."""
+    return start(**inspect.signature(start).bind(*args, **kwargs).arguments | {"nprocs": 1})
 
 
 def _summing(forward: Any, model: Any, args: Any, kwargs: Any) -> Any:
