@@ -32,6 +32,7 @@ from memviz.frameworks.torch.script.watch import Watch
 _ROUTES = re.compile(r"(?i)moe|expert|rout(er|ing)")
 _BOOKKEEPERS = ("torch", "torchmetrics", "contextlib")
 """Packages whose own branches only check, count or report."""
+_CHECKS_ARGUMENTS = "torch.distributions.distribution"
 
 
 def begin(watch: Watch) -> None:
@@ -105,6 +106,8 @@ class _Rehearsal(Guesses):
         if "torchmetrics" in modules:
             return
         frames = [each for each in stack() if not is_ours(each)]
+        if frames and frames[0].f_globals.get("__name__") == _CHECKS_ARGUMENTS:
+            return
         in_model = bool(modules) or any(each.f_code.co_name == "generate" for each in frames)
 
         def is_idle(frame: Any) -> bool:

@@ -96,6 +96,10 @@ class FakeStep(QuickMode):
         if traits.kind == "lift_fresh" and type(literal := args[0]) is torch.Tensor:
             if literal.is_cpu and _is_discrete(literal) and literal.numel() <= self._most:
                 return self._placed(literal, literal.device)
+        elif traits.kind == "is_all_true" and not self._is_constant(args[0]):
+            with private.without_fake_mode():  # a distribution checks its arguments so
+                passed = torch.ones((), dtype=torch.bool, device="cpu")
+            return self._placed(passed, args[0].device)
         elif traits.kind in _LOOKUPS:
             self._require_rows(traits.kind, *args)
             if traits.kind == "index" and not self._is_constant(args[0]):
