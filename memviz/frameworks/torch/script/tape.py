@@ -84,14 +84,15 @@ class Tape:
         """If so, only the calls that it needs are kept."""
         if not torch.is_tensor(loss) or loss not in self._numbers:
             return False
-        self._loss, needed = self._numbers[loss], list[_Call]()
-        wanted = {self._loss}
+        wanted, needed = {self._numbers[loss]}, list[_Call]()
         for call in reversed(self._calls):
             if wanted.intersection(call.results):
                 wanted.update(call.sources.values())
                 needed.append(call)
-        self._calls = needed[::-1]
-        return bool(wanted.intersection(self._outputs))
+        if wanted.isdisjoint(self._outputs):  # as a critic's loss of a detached image
+            return False
+        self._loss, self._calls = self._numbers[loss], needed[::-1]
+        return True
 
     def __call__(self, output: Any) -> Any:
         values = dict(zip(self._outputs, _differentiable(output), strict=True))
