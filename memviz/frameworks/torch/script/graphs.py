@@ -84,6 +84,8 @@ def _as_in(seen: Pass, module: Any) -> ExitStack:
         if hasattr(module, "training_step"):  # Lightning would log the fake values
             silent = dict.fromkeys(("log", "log_dict"), lambda *_, **__: None)
             stack.enter_context(patch.dict(vars(module), silent))
+        if (trainer := vars(module).get("_trainer")) is not None:  # its data are not the model's
+            stack.enter_context(patch.dict(vars(trainer), __deepcopy__=lambda _: trainer))
         return stack.pop_all()
 
 
