@@ -114,6 +114,8 @@ class StandIns:
         with _InCopy(self.of):
             given = (fsdp.without_fsdp(vars(e)) if fsdp.is_unit(e) else vars(e) for e in modules)
             copies = [{n: _copied(value, memo) for n, value in each.items()} for each in given]
+            for weight in filter(_is_subclass, self.step.weights.values()):  # a 4-bit one's scales
+                vars(self.of(weight)).update({n: _copied(e, memo) for n, e in vars(weight).items()})
         shared = [self._args, self._kwargs, self._labels, self.step.workload.loss]
         shared += {*map(type, modules)}
         shared += (value for each in copies for value in _may_share(each))
@@ -158,9 +160,15 @@ class _InCopy(TorchFunctionMode):  # type: ignore[misc]
         return call(*args, **kwargs or {})
 
 
+def _is_subclass(tensor: Any) -> bool:
+    """One that leaves its operators to PyTorch."""
+    kind = type(tensor)
+    return not (kind in (torch.Tensor, torch.nn.Parameter) or dispatches_itself(kind))
+
+
 def _bare(tensor: Any) -> Any:
     """Without a subclass's methods: `to` on a 4-bit weight moves its scales too, in place."""
-    if type(tensor) in (torch.Tensor, torch.nn.Parameter) or dispatches_itself(type(tensor)):
+    if not _is_subclass(tensor):
         return tensor
     with private.without_torch_function():
         return torch.Tensor.detach(tensor)

@@ -85,7 +85,8 @@ class Doubts:
                 'default settings, trace it before `fully_shard`, with sharding="fsdp" and cards=. '
                 "For those of yours, open one rank's memory snapshot with `read_snapshot`."
             )
-        if getattr(getattr(module, "config", None), "quantization_config", None):
+        is_4_bit = any(getattr(each, "quant_state", None) for each in module.parameters())
+        if getattr(getattr(module, "config", None), "quantization_config", None) and not is_4_bit:
             yield "it has quantized weights. Trace the model that it was made from."
         weights = () if self._step.sharded else module.named_parameters()
         dense = ((name, each) for name, each in weights if not self._step.follows_inside(name))
