@@ -30,9 +30,9 @@ def advice_for(run: Run, phase: str, *, has_plan: bool) -> str:
     least = search_plan(graph, effort="quick")
     ways = []
     if capacity.verdict(simulate(graph, least)).fits:
-        ways.append(
-            f"{'a stronger' if has_plan else 'a'} plan (`mv.fit`, `mv.explore`), with which it fits"
-        )
+        finder = "`memviz plan`" if graph.fixed_batch else "`mv.fit`"
+        kind = "a stronger" if has_plan else "a"
+        ways.append(f"{kind} plan ({finder}, `mv.explore`), with which it fits")
     if not graph.fixed_batch and (batch := Axis(graph).furthest(Plan(), capacity)):
         ways.append(f"batch {batch:,} in place of {graph.batch:,}")
     others = [each for each in verdict.remedies() if not (ways and "recomputation" in each)]
