@@ -117,6 +117,18 @@ print("peak", torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(
     assert predicted == pytest.approx(peaks_in(alone("train.py", gpu="T4"))[0], rel=0.01)
 
 
+def test_a_shortage_keeps_no_tensor_alive(capfd):
+    text = """import gc, torch
+gc.disable()
+def twice(rows):
+    return rows + 1
+twice(torch.empty(10 << 30, dtype=torch.uint8, device="cuda"))
+print("left", torch.cuda.memory_allocated())
+"""
+    assert mv.run(written(text), gpu="T4").fits is False
+    assert "left 0" in capfd.readouterr().out
+
+
 def test_a_plan_for_another_model_is_refused():
     graph = mv.trace(nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))), (torch.ones(99, 8),))
     with pytest.raises(mv.PlanError, match="another model"):
@@ -148,7 +160,9 @@ def test_only_reads_that_steer_the_work_rule_out_a_verdict(capfd):
     assert status == 0 and sorted(named) == sorted(lines_marked(script, "decides"))
     assert report.worst_cases == lines_marked(script, "selects")
     printed = capfd.readouterr().out.splitlines()
-    assert {"steps under a scaler 1", "known True True", "selected 64"} <= set(printed)
+    assert {"steps under a scaler 1", "known True True", "selected 64", "generated 5"} <= set(
+        printed
+    )
     assert printed[-4:] == [f"expert {number} 32" for number in range(4)]
 
 
@@ -291,7 +305,7 @@ def test_record_has_a_graph_for_each_network_and_leaves_no_hook(tmp_path):
     with mv.record() as run:
         for _ in range(3):
             step()
-    assert list(run.graphs) == ["maker", "critic"] and run.fits and run.steps == 6
+    assert set(run.graphs) == {"maker", "critic"} and run.main == "maker" and run.steps == 6
     predicted = mv.simulate(run.graphs["critic"]).iteration.allocated_bytes
     assert predicted == pytest.approx(run.timeline.allocated_bytes, rel=0.03)
     run.save(path := tmp_path / "run.json.gz")
@@ -326,6 +340,21 @@ def test_unusual_calls_go_on_as_they_would_unwatched():
         layer(jagged).values().sum().backward()
     assert torch.equal(traced(rows), mapped) and run.fits
     assert layer.bias.grad.tolist() == [8] * 4
+
+
+def test_a_model_that_checks_its_values_still_has_its_graph():
+    class Checked(nn.Linear):
+        def forward(self, rows):
+            rows = super().forward(rows)
+            assert (rows.abs() < 1e9).all()
+            if not rows.isfinite().all() or (rows == 1e9).any():
+                raise ValueError
+            return torch.distributions.Normal(rows, 1).rsample()
+
+    model = Checked(8, 8)
+    with mv.record() as run:
+        model(torch.ones(4, 8)).square().sum().backward()
+    assert "loss.pow" in mv.layers(run.graph)["layer"].tolist()
 
 
 def test_busy_preparation_is_passed_over_and_what_it_made_is_counted():

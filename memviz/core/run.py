@@ -48,7 +48,9 @@ class Run:
     remarks: tuple[str, ...] = ()
     """Sentences: what was not reached, and what was assumed."""
     graphs: dict[str, Graph] = field(default_factory=dict)
-    """The step of each network that it trains, by its name in the script. The largest is first."""
+    """The step of each network that it trains, by its name in the script."""
+    main: str = ""
+    """The one whose step takes most."""
     untraced: dict[str, str] = field(default_factory=dict)
     """Why each of the others has none."""
 
@@ -57,7 +59,7 @@ class Run:
         return self.graph_of(None)
 
     def graph_of(self, network: str | None) -> Graph:
-        if (name := network or next(iter(self.graphs), "")) in self.graphs:
+        if (name := network or self.main) in self.graphs:
             return self.graphs[name]
         causes = [cause for each, cause in self.untraced.items() if network in (None, each)]
         if self.graphs and not causes:
@@ -76,7 +78,7 @@ class Run:
             size = format_size(abs(spare))
             verdict += f", with {size} to spare" if self.fits else f", by {size}"
         room = f"; the card has room for {format_size(self.room_bytes)}" if self.room_bytes else ""
-        others = f"It trains {listing(self.graphs)}. `graph` is the first, and `graphs` has all."
+        others = f"It trains {listing(self.graphs)}. `graph` is that of {self.main}."
         lines = [
             f"{title}: {verdict}.",
             self.problem,
@@ -120,7 +122,6 @@ class Run:
         parts = filter(None, (run.timeline, *run.graphs.values()))
         if fault := next(filter(None, (each.fault() for each in parts)), ""):
             raise FileError(f"{path} is a damaged run: {fault}.")
-        run.graphs = dict(sorted(run.graphs.items(), key=lambda pair: -pair[1].parameters))
         return run
 
 

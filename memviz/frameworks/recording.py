@@ -139,8 +139,10 @@ def _roles(phases: Coded[str], starts: Integers, ends: Integers) -> Integers:
     backward_so_far = np.cumsum(names == BACKWARD)
     born, outlasts = names[starts], runs[ends - 1] != runs[starts]
     is_kept = backward_so_far[ends - 1] > backward_so_far[starts]
+    passes = np.cumsum(np.diff((names == BACKWARD).astype(np.int64), prepend=0) > 0)
+    lasts = (ends > len(phases)) & (passes[ends - 1] > passes[starts] + 1)  # as DDP's buckets do
     by_phase = {
-        FORWARD: np.select([is_kept, outlasts], [Use.KEPT, Use.OTHER], Use.SHORT_LIVED),
+        FORWARD: np.select([is_kept & ~lasts, outlasts], [Use.KEPT, Use.OTHER], Use.SHORT_LIVED),
         EVALUATION: np.where(outlasts, Use.OTHER, Use.SHORT_LIVED),
         BACKWARD: np.where(outlasts, Use.WEIGHT_GRADIENT, Use.GRADIENT),
         OPTIMIZER: np.where(outlasts, Use.OPTIMIZER_STATE, Use.WORKSPACE),

@@ -15,6 +15,7 @@ from memviz.frameworks import dispatch
 from memviz.frameworks.script.launch import Ending, launch
 from memviz.frameworks.script.reports import STEADY, Report, Request, Shortage
 from memviz.measuring.advice import advice_for, predicted_for
+from memviz.simulation.profile import simulate
 from memviz.support.cards import card_named
 from memviz.support.errors import (
     DeviceError,
@@ -133,7 +134,8 @@ def _launched(
 
 def _judged(result: Run, report: Report, ending: Ending, request: Request) -> Run:
     result.gpu, result.room_bytes, result.steps = report.gpu, report.room_bytes, report.steps
-    result.graphs = dict(sorted(report.graphs.items(), key=lambda pair: -pair[1].parameters))
+    peaks = {name: simulate(each).peak_bytes for name, each in report.graphs.items()}
+    result.graphs, result.main = report.graphs, max(peaks, key=peaks.__getitem__, default="")
     result.untraced, result.exit_status = report.untraced, ending.status
     if not (request.wants_graphs or report.graphs):
         result.untraced = {"": "It was run without graphs."}

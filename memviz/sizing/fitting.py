@@ -254,5 +254,6 @@ def _cannot_grow(axis: Axis, verdict: Verdict) -> str:
     return (
         f"The {axis.name} of {graph.name} cannot grow from {getattr(graph, axis.name):,}: "
         f"{axis.why_fixed}. At that size it takes {needed} where there is room for {room}. For "
-        f"another, build and trace it there. {graph.assumed}"
+        f"another, build and trace it there. `search_plan` (memviz plan) plans this one. "
+        f"{graph.assumed}"
     )

@@ -88,6 +88,15 @@ def known():
     print("known", count == int((labels.cpu() > 1).sum()), len(wide(rows[labels > 1])) == count)
 
 
+def generate(longest=5):
+    length, is_open = 0, torch.ones(64, dtype=torch.int64, device="cuda")
+    while is_open.max() > 0:
+        length, token = length + 1, narrow(rows).argmax(1)
+        is_over = torch.isin(token, labels[:1]) | torch.full_like(token, length >= longest).bool()
+        is_open = is_open & ~is_over
+    print("generated", length)
+
+
 def masked():
     print("selected", len(wide(rows[narrow(rows)[:, 0] > 0.7])))  # selects
 
@@ -158,7 +167,17 @@ def distinct():
     wide(rows[narrow(rows).argmax(1).unique()])  # decides
 
 
-for case in (logged, scaled, known, masked, branch, branch_on_a_variable, count, through_numpy):
+for case in (
+    logged,
+    scaled,
+    known,
+    generate,
+    masked,
+    branch,
+    branch_on_a_variable,
+    count,
+    through_numpy,
+):
     case()
 returned(), passed_on(), distinct(), episode(), listed(), Growing().look()
 EarlyExit().cuda()(rows), MixtureOfExperts().cuda()(rows)

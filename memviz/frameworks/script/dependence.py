@@ -57,6 +57,30 @@ def steers(frames: Iterable[FrameType], level: int, *, in_model: bool) -> bool:
     return False
 
 
+def truth_that_passes(frame: FrameType) -> bool | None:
+    """If the frame is at a check, such as an assertion: the answer with which all is well."""
+    scope = _scope_of(frame.f_code, frame.f_lineno)
+    checks = (e for e in ast.walk(scope) if isinstance(e, ast.Assert | ast.If)) if scope else ()
+    check = next(
+        (e for e in checks if e.lineno <= frame.f_lineno <= (e.test.end_lineno or 0)), None
+    )
+    if check is None:
+        return None
+    parts = [each for each in ast.walk(check.test) if isinstance(each, ast.expr)]
+    operands = {_span(e): e for e in parts if not isinstance(e, ast.BoolOp | ast.UnaryOp)}
+    spans = list(islice(frame.f_code.co_positions(), frame.f_lasti // 2))
+    operand = next((operands[each] for each in reversed(spans) if each in operands), check.test)
+    if isinstance(check, ast.If) and not isinstance(check.body[-1], ast.Raise):
+        text = ast.unparse(operand)
+        return "isfinite" in text if _OF_FINITENESS.search(text) else None
+    negations = sum(isinstance(e, ast.UnaryOp) and operand in ast.walk(e) for e in parts)
+    return isinstance(check, ast.Assert) != bool(negations % 2)
+
+
+def _span(node: ast.expr | ast.stmt) -> tuple[int | None, ...]:
+    return node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
+
+
 def expects_a_shortage(frames: Iterable[FrameType]) -> bool:
     """Whether one of these calls is within a `try` that is made for running out of memory."""
     for frame in frames:
@@ -109,8 +133,7 @@ def _place(code: CodeType, instruction: int) -> tuple[Scope | None, list[ast.AST
     if span[0] is None or (scope := _scope_of(code, span[0])) is None:
         return None, []
     nodes = [each for each in ast.walk(scope) if isinstance(each, ast.expr | ast.stmt)]
-    ending = [e for e in nodes if (e.end_lineno, e.end_col_offset) == (span[1], span[3])]
-    exact = [each for each in ending if (each.lineno, each.col_offset) == (span[0], span[2])]
+    exact = [each for each in nodes if _span(each) == span]
     found = exact or [each for each in nodes if each.lineno == span[0]]
     return scope, [getattr(each, "test", each) for each in found]
 

@@ -1,5 +1,6 @@
 """What memviz asks of a script's process, and what that answers."""
 
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -65,3 +66,8 @@ class Report:
 
     def remark(self, sentence: str) -> None:
         self.remarks += [sentence] * (sentence not in self.remarks)
+
+
+def without_real(error: Exception) -> str:
+    """A failed trace's words, less the advice that `run` cannot take."""
+    return re.sub(r"\. (Give|If it runs on real tensors, give) real=True.*", ".", str(error))

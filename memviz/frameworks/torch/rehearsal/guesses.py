@@ -33,6 +33,7 @@ class Read(Enum):
     SELECTS = auto()
     """By a mask, which is taken to select everything."""
     ROUTES = auto()
+    GENERATES = auto()
 
 
 class Guesses(HostValues):
@@ -47,6 +48,9 @@ class Guesses(HostValues):
     def _is_routing(self) -> bool:
         raise NotImplementedError
 
+    def _is_generating(self) -> bool:
+        raise NotImplementedError
+
     def _without_values(self, call: OperatorCall, written: list[Any], reads: int) -> Any:
         given = [each for each in tensors_in(call.args) if each.is_cuda]
         if not all(map(is_plain, given + written)):
@@ -58,6 +62,8 @@ class Guesses(HostValues):
                 return call.results if is_ours else self._answered(call, given)
             if call.traits.kind in _CHOOSERS and given and self._is_routing():
                 self._route(given[0], written[-1])
+            elif (truth := self._certain(call, given)) is not None:
+                self._fill(written[0], truth)
             elif call.traits.kind.startswith("amp_foreach_non_finite"):
                 self._set(call.args[1], 0)
             else:
@@ -90,6 +96,25 @@ class Guesses(HostValues):
             result.resize_(values.shape) if result.shape != values.shape else None
             result.copy_(values) if not result.is_cuda else None
         return call.results if tensors_in(call.results) else found
+
+    def _certain(self, call: OperatorCall, given: list[Any]) -> bool | None:
+        """What a logical operator gives whatever the rest is. So a text is generated in full."""
+        kind = call.traits.kind.removeprefix("bitwise_").removeprefix("logical_")
+        if kind == "isin" and self._is_generating():
+            self._on_read(Read.GENERATES)
+            return False
+        for tensor in given if kind in ("and", "or") else ():
+            if known := self._contents.get(_address(tensor)):
+                values = Layout.of(tensor).over(known.on_host)
+                is_boolean = call.results.dtype == torch.bool
+                if (is_boolean and values.all()) if kind == "or" else not values.any():
+                    return kind == "or"
+        return None
+
+    def _fill(self, tensor: Any, truth: bool) -> None:
+        if tensor.numel() <= _MOST_ELEMENTS and tensor.nbytes == tensor.untyped_storage().nbytes():
+            filled = torch.full_like(tensor, truth, device="cpu")
+            self._remember(tensor, filled.untyped_storage(), is_fill=False)
 
     def _result(self, call: OperatorCall, given: list[Any], result: Any) -> Any:
         """None for the usual number."""

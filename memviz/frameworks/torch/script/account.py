@@ -1,7 +1,6 @@
 """What is made of all that a `Watch` sees: laps, graphs, and at last the Report."""
 
 import _thread
-import re
 import signal
 import threading
 import time
@@ -17,7 +16,7 @@ import torch
 from memviz.core.timeline import BACKWARD, EVALUATION, LOADING, OPTIMIZER
 from memviz.frameworks import standin
 from memviz.frameworks.script.frames import users_line, whole_line
-from memviz.frameworks.script.reports import Report, Request, Shortage
+from memviz.frameworks.script.reports import Report, Request, Shortage, without_real
 from memviz.frameworks.torch import private
 from memviz.frameworks.torch.script.laps import Laps
 from memviz.frameworks.torch.script.meters import CardMeter, HostMeter
@@ -30,8 +29,6 @@ _MANY_PASSES = 4
 _MOST_GRAPHS = 4
 _LONGEST_LAP, _LONGEST_IN_LOADING = 10, 0.2
 """In seconds."""
-_OF_REAL = re.compile(r"\. (Give|If it runs on real tensors, give) real=True.*")
-"""Advice that `run` cannot take."""
 _GRAPHS = "memviz.frameworks.torch.script.graphs"
 """It brings the whole tracer, which a process that trains nothing can do without."""
 
@@ -155,7 +152,9 @@ class Account:
         for network in self.networks.all if report.timeline else ():
             if graph := report.graphs.get(network.name):
                 within = import_module(_GRAPHS).within
-                report.graphs[network.name] = within(graph, report.timeline, network.last_step)
+                report.graphs[network.name] = within(
+                    graph, report.timeline, network.last_step, self.request.plan
+                )
         report.is_compiled = private.has_compiled()
         if (log := standin.log()) and (sizes := log.assumed_sizes()):
             report.remark(f"Assumed, since only a card knows it: {'; '.join(sizes)}.")
@@ -198,9 +197,7 @@ class Account:
                         network, optimizers, "cuda" if gpu else self.device, gpu
                     )
             except Exception as error:  # the script must not fail for our sake
-                self.report.untraced[network.name] = (
-                    f"{network.name}: {_OF_REAL.sub('.', str(error))}"
-                )
+                self.report.untraced[network.name] = f"{network.name}: {without_real(error)}"
             network.let_go()
 
     def _follow(self, device: Any, name: str) -> None:

@@ -14,11 +14,14 @@ import torch
 from msgspec import structs
 
 from memviz.core.graph import Graph
+from memviz.core.plan import Plan
 from memviz.core.setup import Held
 from memviz.core.sharding import DDP
 from memviz.core.timeline import BACKWARD, FORWARD, OPTIMIZER, Timeline, Use
 from memviz.core.workload import Workload
 from memviz.frameworks import dispatch
+from memviz.frameworks.script import dependence
+from memviz.frameworks.script.reports import without_real
 from memviz.frameworks.snapshot import OUT_OF_MEMORY
 from memviz.frameworks.torch import private
 from memviz.frameworks.torch.model.inputs import Arguments
@@ -61,14 +64,17 @@ def traced(network: Network, optimizers: list[Any], device: str, gpu: str | None
             [graph] = dispatch.trace_all(
                 [workload.changed(loss=seen.tape if seen.has_loss else None)]
             )
-            has_loss = seen.has_loss
-        except ModelError:
+            lost = "" if seen.has_loss else "was not seen"
+        except ModelError as error:
             if not seen.has_loss:
                 raise
-            [graph], has_loss = dispatch.trace_all([workload]), False
-    made_up = f"The script's loss was not followed, so {network.name}'s own or a sum stands for it."
+            [graph], lost = (
+                dispatch.trace_all([workload]),
+                f"could not be traced ({without_real(error)})",
+            )
+    made_up = f"The script's loss {lost}, so {network.name}'s own or a sum stands for it."
     eager = f"These figures are of {network.name} run eagerly, as it is under a plan."
-    doubts = graph.doubts + (made_up,) * (not has_loss) + (eager,) * private.has_compiled()
+    doubts = graph.doubts + (made_up,) * bool(lost) + (eager,) * private.has_compiled()
     sizes = {"batch": graph.batch} | ({"length": graph.length} if graph.length else {})
     return replace(graph, chosen=sizes, doubts=doubts)
 
@@ -79,6 +85,7 @@ def _as_in(seen: Pass, module: Any) -> ExitStack:
         stack.enter_context(inner_plans_off())
         for part, is_training in seen.modes:
             stack.enter_context(patch.dict(vars(part), training=is_training))
+        stack.enter_context(patch.object(torch.Tensor, "__bool__", _passing_checks))
         if triton := sys.modules.get("triton"):  # such a kernel only fills what is made for it
             stack.enter_context(patch.object(triton.JITFunction, "run", lambda *_, **__: None))
         if hasattr(module, "training_step"):  # Lightning would log the fake values
@@ -87,6 +94,16 @@ def _as_in(seen: Pass, module: Any) -> ExitStack:
         if (trainer := vars(module).get("_trainer")) is not None:  # its data are not the model's
             stack.enter_context(patch.dict(vars(trainer), __deepcopy__=lambda _: trainer))
         return stack.pop_all()
+
+
+def _passing_checks(tensor: Any) -> bool:
+    """A fake tensor has no truth, but a check on one can be taken to pass, as it did in the run."""
+    try:
+        return bool(private.TensorBase.__bool__(tensor))
+    except private.NeedsAValue:
+        if (truth := dependence.truth_that_passes(sys._getframe(1))) is None:
+            raise
+        return truth
 
 
 def _maker(optimizers: list[Any], module: Any) -> Callable[[list[Any]], Any]:
@@ -113,7 +130,7 @@ def _maker(optimizers: list[Any], module: Any) -> Callable[[list[Any]], Any]:
     return make
 
 
-def within(graph: Graph, timeline: Timeline, last_step: int) -> Graph:
+def within(graph: Graph, timeline: Timeline, last_step: int, plan: Plan | None) -> Graph:
     """With what the script holds beside the step, as of its last pass before `last_step`."""
     steps = timeline.steps
     phases = np.array(steps.phases.values)[steps.phases.codes]
@@ -131,7 +148,7 @@ def within(graph: Graph, timeline: Timeline, last_step: int) -> Graph:
     trains = np.isin(phases, (FORWARD, BACKWARD, OPTIMIZER))
     taken = int(timeline.curve[first:][trains[first:]].max())
     predicted = simulate(graph).iteration.allocated_bytes
-    is_comparable = last_step and timeline.origin.device == graph.device
+    is_comparable = last_step and not plan and timeline.origin.device == graph.device
     if not is_comparable or abs(predicted / taken - 1) <= _TOLERANCE:
         return graph
     doubt = (

@@ -97,6 +97,9 @@ class _Rehearsal(Guesses):
         names = (type(module).__name__ + path for module, path in self._watch.here.calls[-2:])
         return any(map(_ROUTES.search, names))
 
+    def _is_generating(self) -> bool:
+        return any(each.f_code.co_name == "generate" for each in stack())
+
     def _on_read(self, read: Read) -> None:
         if self._watch.account.is_paused:
             return
@@ -108,7 +111,7 @@ class _Rehearsal(Guesses):
         frames = [each for each in stack() if not is_ours(each)]
         if frames and frames[0].f_globals.get("__name__") == _CHECKS_ARGUMENTS:
             return
-        in_model = bool(modules) or any(each.f_code.co_name == "generate" for each in frames)
+        in_model = bool(modules) or self._is_generating()
 
         def is_idle(frame: Any) -> bool:
             package = frame.f_globals.get("__name__", "").partition(".")[0]
@@ -123,6 +126,8 @@ class _Rehearsal(Guesses):
         line = ", from ".join(dict.fromkeys(filter(None, (line, *whole_line().split(", from ")))))
         if read is Read.ROUTES:
             self._report.remark("Assumed: its tokens go to all experts evenly.")
+        elif read is Read.GENERATES:
+            self._report.remark("Assumed: no generated text ends before its longest length.")
         elif read is Read.SELECTS:
             if in_model or dependence.steers(frames, dependence.SIZE, in_model=False):
                 self._report.worst_cases += [line] * (line not in self._report.worst_cases)
