@@ -21,6 +21,7 @@ from memviz.frameworks.torch import private
 from memviz.frameworks.torch.script.laps import Laps
 from memviz.frameworks.torch.script.meters import CardMeter, HostMeter
 from memviz.frameworks.torch.script.networks import Network, Networks
+from memviz.support.collector import without_collecting
 from memviz.support.errors import MemvizError
 
 _LEAST_STEPS, _MOST_STEPS = 3, 20
@@ -118,7 +119,7 @@ class Account:
 
     def end_lap(self, **options: Any) -> Any:
         assert self.laps
-        with self.paused():
+        with self.paused(), without_collecting():
             figures = self.laps.end_lap(**options)
             self._lap_start = time.monotonic()
         return figures
