@@ -357,6 +357,34 @@ def test_a_model_that_checks_its_values_still_has_its_graph():
     assert "loss.pow" in mv.layers(run.graph)["layer"].tolist()
 
 
+def test_steps_may_come_from_within_backward_and_within_a_profilers_scope():
+    text = """import torch
+model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(30)))
+for weight in model.parameters():
+    own = torch.optim.SGD([weight])
+    weight.register_post_accumulate_grad_hook(lambda _, own=own: own.step())
+with torch.profiler.record_function("all"):
+    for _ in range(30):
+        with torch.profiler.record_function("step"):
+            model(torch.ones(8, 64)).sum().backward()
+"""
+    run = mv.run(written(text), steps=None, graphs=False)
+    assert (run.fits, run.steps, run.exit_status) == (True, 30, 0)
+
+
+def test_a_scope_that_outlasts_a_lap_writes_to_no_freed_memory():
+    text = """import torch
+from memviz.frameworks.torch import private
+for _ in range(300):
+    private.start_profiler()
+    with torch.profiler.record_function("step"):
+        private.stop_profiler()
+        fresh = [bytearray(size) for size in range(600, 400_000, 4000)]
+    assert not any(each.count(0) < len(each) for each in fresh)
+"""
+    alone(written(text))
+
+
 def test_busy_preparation_is_passed_over_and_what_it_made_is_counted():
     with mv.record() as run:
         deadline, rows = time.monotonic() + 2, []

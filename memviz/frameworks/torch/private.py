@@ -101,20 +101,16 @@ StartsProfiler = torch.autograd.profiler, "_prepare_profiler"
 stop_profiler = _C._autograd._disable_profiler
 
 
-def start_profiler(*, with_operators: bool) -> None:
-    """Of the CPU's memory. `torch.profiler` has no way to leave the operators out."""
+def start_profiler() -> None:
+    """Of the CPU's memory alone, by asking for a kind of call that never happens.
+
+    A call that it followed, and that outlasted it, would write to freed memory as it ended.
+    """
     config = torch.autograd.profiler.profile(profile_memory=True).config()
-    cpu, scopes = {_C._profiler.ProfilerActivity.CPU}, _C._profiler.RecordScope
+    cpu = {_C._profiler.ProfilerActivity.CPU}
     with patch.dict(os.environ, KINETO_LOG_LEVEL="6"):  # or it prints at every start and stop
         _C._autograd._prepare_profiler(config, cpu)
-    _C._autograd._enable_profiler(config, cpu, set() if with_operators else {scopes.USER_SCOPE})
-
-
-def note_in_profile(name: str) -> None:
-    """Five times as quick as `record_function`."""
-    _C._autograd._record_function_with_args_exit(
-        _C._autograd._record_function_with_args_enter(name)
-    )
+    _C._autograd._enable_profiler(config, cpu, {_C._profiler.RecordScope.STATIC_RUNTIME_MODEL})
 
 
 def on_out_of_memory(observer: Callable[[int, int, int, int], object]) -> None:

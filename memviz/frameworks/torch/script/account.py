@@ -47,7 +47,7 @@ class Account:
         self.listener: Callable[[str], None] = lambda event: None
         """Is told of each "call" of a network, each "step" and each "shortage"."""
         self._passes, self._lap_start, self._is_closed = 0, time.monotonic(), False
-        self._has_evaluated = False
+        self._has_evaluated = self.updates_in_backward = False
         private.when_cuda_starts(self._use_the_card)
         if not (self.laps or request.gpu or torch.cuda.device_count()):
             self._use(HostMeter())
@@ -90,7 +90,8 @@ class Account:
     def end_backward(self) -> None:
         self._passes, self.report.has_worked = self._passes + 1, True
         self.got_through(BACKWARD)
-        if not self.networks.optimizers and not self._from_now:  # it updates its weights by hand
+        updates_by_hand = not (self.networks.optimizers or self._from_now)
+        if updates_by_hand or self.updates_in_backward:
             self.phase = LOADING
             self.mark(LOADING)
             self.end_step(None)

@@ -29,7 +29,7 @@ class Laps:
         """The last few."""
         self._highest: tuple[Any, Known] | None = None
         self._kept, self._made = 0, meter.end().made
-        meter.begin(in_detail=True)
+        meter.begin()
 
     def end_lap(
         self, *, is_step: bool = False, is_busy: bool = False, meanwhile: Any = None
@@ -43,7 +43,7 @@ class Laps:
             self.after_steps = [*self.after_steps[-_STEPS_OF_A_LEAK:], figures]
         if meanwhile:
             meanwhile()
-        self.meter.begin(in_detail=self.is_early)
+        self.meter.begin()
         return figures
 
     def close(self, name: str) -> Timeline | None:

@@ -1,9 +1,11 @@
 """The allocations of a running script, on a card or on the CPU, one lap at a time."""
 
 import gc
+import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -25,6 +27,8 @@ _MOST_EVENTS = 400_000
 _WORKSPACE = Site("cuBLAS", role=Use.WORKSPACE)
 _ROLES = {"_apply": Use.WEIGHT, "_unpack": Use.RECOMPUTED, "unpack": Use.RECOMPUTED}
 """By a function on the stack: `module.to`, and a plan's replay."""
+_MARK_BYTES = 4099
+"""On the CPU, an allocation of this odd size shows where in the profile the next mark falls."""
 _PREPARED = Site("the prepared data", LOADING)
 _MARK = "memviz\t"
 
@@ -38,10 +42,10 @@ class Figures(NamedTuple):
     made: int = 0
 
 
-def _site(mark: str, line: str = "", operator: str = "") -> Site:
+def _site(mark: str, line: str = "") -> Site:
     """A mark has the phase, the module and the user's line."""
     phase, path, marked_line = mark.removeprefix(_MARK).split("\t")
-    name = ": ".join(filter(None, (path or operator, line or marked_line))) or phase
+    name = ": ".join(filter(None, (path, line or marked_line))) or phase
     is_again = phase == FORWARD + BACKWARD
     return Site(name, BACKWARD if is_again else phase, Use.RECOMPUTED if is_again else None)
 
@@ -71,7 +75,7 @@ class CardMeter:
         """For what this thread allocates from now on."""
         private.note_allocations(f"{_MARK}{phase}\t{path}\t{line}")
 
-    def begin(self, *, in_detail: bool) -> None:
+    def begin(self) -> None:
         private.record_memory_history(
             context="alloc", stacks="python", max_entries=_MOST_EVENTS, clear_history=True
         )
@@ -131,22 +135,24 @@ class HostMeter:
         self.recording, self._most, self._made = Recording(), 0, 0
         self._live: dict[int, tuple[int, Site]] = {}
         self._lap: Any = None
-        self._mark = self._first_mark = f"{LOADING}\t\t"
+        self._mark, self._marks = f"{LOADING}\t\t", list[str]()
+        self._thread = threading.get_ident()
         self._is_running = self.has_given_way = self.is_resting = False
         self._unseen: dict[int, weakref.ref[Any]] = {}
         """The storages that were made during a rest. The profiler will not see them go."""
 
     def mark(self, phase: str, path: str = "", line: str = "") -> None:
         self._mark = f"{phase}\t{path}\t{line}"
-        if self._is_running:
-            private.note_in_profile(_MARK + self._mark)
+        if self._is_running and threading.get_ident() == self._thread:
+            self._marks.append(self._mark)
+            torch.UntypedStorage(_MARK_BYTES, device="cpu")
 
-    def begin(self, *, in_detail: bool) -> None:
+    def begin(self) -> None:
         for address in [at for at, storage in self._unseen.items() if storage() is None]:
             del self._unseen[address], self._live[address]
-        self._lap, self._first_mark = (dict(self._live), []), self._mark
+        self._lap, self._marks = (dict(self._live), []), [self._mark]
         if not (self.has_given_way or self.is_resting):
-            private.start_profiler(with_operators=in_detail)
+            private.start_profiler()
             self._is_running = True
 
     def end(self) -> Figures:
@@ -203,32 +209,19 @@ class HostMeter:
             self.recording.release_block(block)
 
     def _changes(self, profile: Any) -> Iterator[tuple[int, int, Site]]:
-        total, mark = sum(nbytes for nbytes, _ in self._live.values()), self._first_mark
-        sites: dict[tuple[str, str], Site] = {}
-        for _, _, what, operator in sorted(_events(profile.experimental_event_tree())):
-            if isinstance(what, str):
-                mark = what
+        total, sites = sum(nbytes for nbytes, _ in self._live.values()), map(_site, self._marks)
+        site = next(sites)
+        for event in sorted(profile.experimental_event_tree(), key=attrgetter("start_time_ns")):
+            if event.tag != private.EventType.Allocation:
                 continue
-            address, nbytes = what
-            total -= self._live.pop(address, [0])[0]
-            self._unseen.pop(address, None)
-            site = sites.get((mark, operator)) or _site(mark, operator=operator)
-            if nbytes > 0:
-                sites[mark, operator], self._live[address] = site, (nbytes, site)
-                self._most, self._made = max(self._most, total := total + nbytes), self._made + 1
-            yield address, nbytes, site
-
-
-def _events(roots: list[Any]) -> Iterator[tuple[int, int, Any, str]]:
-    """The marks, and each allocation with its outermost operator. Each has its time first."""
-    pending, count = [(root, "") for root in reversed(roots)], 0
-    while pending:
-        (event, operator), count = pending.pop(), count + 1
-        if event.tag == private.EventType.Allocation:
-            if (about := event.extra_fields).device.type == "cpu":
-                yield event.start_time_ns, count, (about.ptr, about.alloc_size), operator
-        elif (name := event.name).startswith(_MARK):
-            yield event.start_time_ns, count, name, ""
-        else:
-            operator = operator or name.partition("aten::")[2]
-            pending += [(child, operator) for child in reversed(event.children)]
+            about = event.extra_fields
+            address, nbytes = about.ptr, about.alloc_size
+            if abs(nbytes) == _MARK_BYTES:
+                site = next(sites, site) if nbytes > 0 else site
+            elif about.device.type == "cpu":
+                total -= self._live.pop(address, [0])[0]
+                self._unseen.pop(address, None)
+                if nbytes > 0:
+                    self._live[address], total = (nbytes, site), total + nbytes
+                    self._most, self._made = max(self._most, total), self._made + 1
+                yield address, nbytes, site

@@ -136,11 +136,13 @@ class Taping(TorchFunctionMode):  # type: ignore[misc]
     """Shows PyTorch's functions to the open tapes. Under any such mode a few layers take another
     path, so it is off within modules."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_a_call: Callable[[], None]) -> None:
         super().__init__()
-        self.tapes: list[Tape] = []
+        self._before_a_call, self.tapes = before_a_call, list[Tape]()
 
     def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_compiling():
+            self._before_a_call()
         result = call(*args, **kwargs or {})
         if not torch.compiler.is_compiling():
             self.note(call, args, kwargs or {}, result)

@@ -49,7 +49,7 @@ class Watch:
 
     def __init__(self, account: Account) -> None:
         self.account, self.networks = account, account.networks
-        self.here, self._taping = _Thread(), Taping()
+        self.here, self._taping = _Thread(), Taping(self._hook(self._mark_the_line))
         self._thread, self._patches = threading.get_ident(), account.patches
         self._last_called: Any = None
         self._depth_of_steps = 0
@@ -94,6 +94,12 @@ class Watch:
                 self.account.report.doubt(f"memviz lost track of it at {users_line()}: {error!r}.")
 
         return hook
+
+    def _mark_the_line(self) -> None:
+        """Of the loss. On the CPU an allocation has no stack of its own."""
+        if self.account.phase == FORWARD and not self.here.calls:
+            self.account.line = users_line()
+            self.account.mark(FORWARD)
 
     def _let_go(self, *_: Any) -> None:
         """The script may have dropped its model or its optimizer, to make room for another."""
@@ -252,6 +258,8 @@ class Watch:
 
     @never_compiled
     def _begin_step(self, *_: Any) -> None:
+        if private.current_backward() >= 0:
+            return
         self._taping.switch(on=False)
         self._depth_of_steps += 1
         self.account.phase, self.account.line = OPTIMIZER, users_line()
@@ -263,7 +271,9 @@ class Watch:
         self._depth_of_steps = max(self._depth_of_steps - 1, 0)
         steps = self.networks.optimizers
         steps[optimizer] = steps.get(optimizer, 0) + 1
-        if not self._depth_of_steps:
+        if private.current_backward() >= 0:  # each weight's hook steps an optimizer of its own
+            self.account.updates_in_backward = True
+        elif not self._depth_of_steps:
             self._taping.switch(on=False)
             self.account.phase, self.account.line = LOADING, ""
             self.account.mark(LOADING)
