@@ -51,7 +51,13 @@ def rehearsed(case: dict[str, Any]) -> tuple[mv.Run, str]:
             write_checkpoint(Path(folder), case["config"])
             args.insert(0, folder)
         run = mv.run(
-            case["script"], args, gpu=case["gpu"], cards=case["cards"], steps=None, graphs=False, output=output,,
+            case["script"],
+            args,
+            gpu=case["gpu"],
+            cards=case["cards"],
+            steps=None,
+            graphs=False,
+            output=output,
         )
         output.seek(0)
         return run, output.read()

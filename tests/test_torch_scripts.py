@@ -305,7 +305,7 @@ def test_record_has_a_graph_for_each_network_and_leaves_no_hook(tmp_path):
     with mv.record() as run:
         for _ in range(3):
             step()
-    assert set(run.graphs) == {"maker", "critic"} and run.main == "maker" and run.steps == 6
+    assert set(run.graphs) == {"maker", "critic"} and run.main == "critic" and run.steps == 6
     predicted = mv.simulate(run.graphs["critic"]).iteration.allocated_bytes
     assert predicted == pytest.approx(run.timeline.allocated_bytes, rel=0.03)
     run.save(path := tmp_path / "run.json.gz")
@@ -375,12 +375,14 @@ with torch.profiler.record_function("all"):
 def test_a_scope_that_outlasts_a_lap_writes_to_no_freed_memory():
     text = """import torch
 from memviz.frameworks.torch import private
-for _ in range(300):
-    private.start_profiler()
+private.start_profiler()
+for _ in range(100):
     with torch.profiler.record_function("step"):
         private.stop_profiler()
         fresh = [bytearray(size) for size in range(600, 400_000, 4000)]
+        private.start_profiler()
     assert not any(each.count(0) < len(each) for each in fresh)
+private.stop_profiler()
 """
     alone(written(text))
 

@@ -134,7 +134,7 @@ def _launched(
 
 def _judged(result: Run, report: Report, ending: Ending, request: Request) -> Run:
     result.gpu, result.room_bytes, result.steps = report.gpu, report.room_bytes, report.steps
-    peaks = {name: simulate(each).peak_bytes for name, each in report.graphs.items()}
+    peaks = {n: simulate(each).iteration.allocated_bytes for n, each in report.graphs.items()}
     result.graphs, result.main = report.graphs, max(peaks, key=peaks.__getitem__, default="")
     result.untraced, result.exit_status = report.untraced, ending.status
     if not (request.wants_graphs or report.graphs):
