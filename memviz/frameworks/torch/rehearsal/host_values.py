@@ -99,6 +99,8 @@ class HostValues:
         """Kernels call each other. The outermost answers for what they have read and launched."""
         if self._log.launches != self._launches:
             self._distrust_unread()
+        if not self._depth:
+            self._here.made = set()
         reads, self._here.depth = self._log.reads, self._depth + 1
         try:
             yield
@@ -110,9 +112,13 @@ class HostValues:
             self.unknown_reads[line] = None
 
     def _distrust_unread(self) -> None:
-        """A kernel has run between operators, and may have filled what was made for it."""
-        while self._unread:
-            self._contents.pop(self._unread.pop(), None)
+        """A kernel has run between operators, and may have filled what was made for it.
+
+        Within an operator, that is only what the operator itself has made.
+        """
+        for address in self._unread & self._here.made if self._depth else set(self._unread):
+            self._unread.discard(address)
+            self._contents.pop(address, None)
 
     def _sources(self, call: OperatorCall, targets: list[Any]) -> dict[int, Any] | None:
         """By address, the host's storage for each tensor on the card. None if one has no values."""
@@ -166,6 +172,7 @@ class HostValues:
         address, contents = _address(tensor), self._contents
         on_card = weakref.ref(tensor.untyped_storage(), lambda _: contents.pop(address, None))
         contents[address] = _Contents(on_card, on_host)
+        self._here.made.add(address)
         (self._unread.add if is_fill else self._unread.discard)(address)
 
 
