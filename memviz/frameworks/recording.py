@@ -95,6 +95,14 @@ class Recording:
         self._buffers[row][-1] = len(self._steps)
         return self._buffers[row][1]
 
+    def allocate_alone(self, site: Site, address: int, nbytes: int) -> None:
+        """In a block of its own, as on the CPU."""
+        self.allocate(site, address, nbytes, self.take_block(nbytes))
+
+    def free_alone(self, address: int) -> None:
+        if (block := self.free(address)) is not None:
+            self.release_block(block)
+
     def timeline(self, name: str, device: str, reserved_bytes: int | None = None) -> Timeline:
         """Without `reserved_bytes`, nothing is cached."""
         count, phases = len(self._steps), Coded.of(each.phase for each in self._steps)

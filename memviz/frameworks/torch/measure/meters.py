@@ -49,16 +49,16 @@ def recorded(
         return timeline_of(snapshot, name, device.index, known)
     recording = Recording()
     for address, (nbytes, site) in resident.items():
-        recording.allocate(site, address, nbytes, recording.take_block(nbytes))
+        recording.allocate_alone(site, address, nbytes)
     with _modules_marked(model):
         found = _allocations(_profiled(work).experimental_event_tree())
     for event, site in sorted(found, key=lambda pair: pair[0].start_time_ns):
         address, nbytes = event.extra_fields.ptr, event.extra_fields.alloc_size
         if nbytes > 0:
             recording.step(site)
-            recording.allocate(site, address, nbytes, recording.take_block(nbytes))
-        elif (block := recording.free(address)) is not None:
-            recording.release_block(block)
+            recording.allocate_alone(site, address, nbytes)
+        else:
+            recording.free_alone(address)
     return recording.timeline(name, "cpu")
 
 

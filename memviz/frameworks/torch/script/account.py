@@ -41,7 +41,7 @@ class Account:
         self.report, self.networks, self.patches = Report(), Networks(), ExitStack()
         self.laps: Laps | None = None
         self.phase, self.line, self.awaits_backward = LOADING, "", False
-        self.is_paused, self.is_early, self.is_steady = False, True, False
+        self.is_paused, self.is_early = False, True
         self.shortages = 0
         """Since the last step."""
         self.listener: Callable[[str], None] = lambda event: None
@@ -108,8 +108,8 @@ class Account:
                 if optimizer is None or optimizer in own:
                     network.last_step = len(self.laps.meter.recording)
                     network.optimizers = own if network.largest else []
-            self.is_steady = self.is_steady or self._has_settled(self.laps)
-        if self.is_early and (self.is_steady or self.report.steps >= _MOST_STEPS):
+        is_steady = self.is_early and self.laps and self._has_settled(self.laps)
+        if is_steady or self.report.steps >= _MOST_STEPS:
             self.is_early = False
             if self.laps:
                 self.laps.is_early = False

@@ -143,13 +143,14 @@ def within(graph: Graph, timeline: Timeline, last_step: int, plan: Plan | None) 
     start = forward[backwards[forward] == backwards[forward[-1]]][0]
     held = (e for e in _held(graph, timeline, start, phases) if e.nbytes > _least(timeline))
     graph = replace(graph, setup=structs.replace(graph.setup, held=tuple(held)))
+    if plan or not last_step or timeline.origin.device != graph.device:
+        return graph  # the run is no measure of this prediction
     failed = np.array([name.startswith(OUT_OF_MEMORY) for name in steps.names.values])
     first = np.flatnonzero(failed[steps.names.codes[:start]]).max(initial=-1) + 1
     trains = np.isin(phases, (FORWARD, BACKWARD, OPTIMIZER))
     taken = int(timeline.curve[first:][trains[first:]].max())
     predicted = simulate(graph).iteration.allocated_bytes
-    is_comparable = last_step and not plan and timeline.origin.device == graph.device
-    if not is_comparable or abs(predicted / taken - 1) <= _TOLERANCE:
+    if abs(predicted / taken - 1) <= _TOLERANCE:
         return graph
     doubt = (
         f"The step of {graph.name} is predicted to take {format_size(predicted)}, where the "

@@ -65,7 +65,7 @@ class Laps:
     def leak(self) -> int:
         """The bytes that each of the last steps has left behind, if each has."""
         growth = [after.live - before.live for before, after in pairwise(self.after_steps)]
-        is_leak = len(growth) == _STEPS_OF_A_LEAK and min(growth[::2] + growth[1::2]) >= 0
+        is_leak = len(growth) == _STEPS_OF_A_LEAK and min(growth) >= 0
         is_leak = is_leak and sum(each > _NOTABLE_GROWTH for each in growth) >= len(growth) // 2
         return sum(growth) // len(growth) if is_leak else 0
 

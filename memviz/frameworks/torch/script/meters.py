@@ -22,6 +22,9 @@ from memviz.iteration.extras import WORKSPACE_SIZES
 Known = Mapping[int, tuple[int, Site]]
 """By address, the bytes and the meaning of tensors that are there at the end of a lap."""
 
+AGAIN = FORWARD + BACKWARD
+"""The phase of a module that is called within the backward pass."""
+
 _MOST_EVENTS = 400_000
 """In one lap on a card. The earliest are dropped."""
 _WORKSPACE = Site("cuBLAS", role=Use.WORKSPACE)
@@ -46,7 +49,7 @@ def _site(mark: str, line: str = "") -> Site:
     """A mark has the phase, the module and the user's line."""
     phase, path, marked_line = mark.removeprefix(_MARK).split("\t")
     name = ": ".join(filter(None, (path, line or marked_line))) or phase
-    is_again = phase == FORWARD + BACKWARD
+    is_again = phase == AGAIN
     return Site(name, BACKWARD if is_again else phase, Use.RECOMPUTED if is_again else None)
 
 
@@ -184,7 +187,7 @@ class HostMeter:
         before |= {address: each for address, each in known.items() if address not in after}
         live = self.recording.live()
         for address in (at for at in live if live[at][0] != before.get(at, [0])[0]):
-            self._free(address)
+            self.recording.free_alone(address)
         if (new := before.keys() - self.recording.live()) and live:
             self.recording.step(GAP)
         for address in sorted(new):
@@ -194,19 +197,15 @@ class HostMeter:
                 self.recording.step(site)
                 self._allocate(address, nbytes, site)
             else:
-                self._free(address)
+                self.recording.free_alone(address)
         self.recording.rename({address: site for address, (_, site) in known.items()})
 
     def timeline(self, name: str) -> Timeline:
         return self.recording.timeline(name, "cpu")
 
     def _allocate(self, address: int, nbytes: int, site: Site) -> None:
-        self._free(address)
-        self.recording.allocate(site, address, nbytes, self.recording.take_block(nbytes))
-
-    def _free(self, address: int) -> None:
-        if (block := self.recording.free(address)) is not None:
-            self.recording.release_block(block)
+        self.recording.free_alone(address)
+        self.recording.allocate_alone(site, address, nbytes)
 
     def _changes(self, profile: Any) -> Iterator[tuple[int, int, Site]]:
         total, sites = sum(nbytes for nbytes, _ in self._live.values()), map(_site, self._marks)

@@ -20,12 +20,10 @@ from memviz.frameworks.torch.hooks import never_compiled
 from memviz.frameworks.torch.model.nesting import Replacing
 from memviz.frameworks.torch.operators import tensors_held_by
 from memviz.frameworks.torch.script.account import Account
+from memviz.frameworks.torch.script.meters import AGAIN
 from memviz.frameworks.torch.script.networks import Network, Pass
 from memviz.frameworks.torch.script.tape import Tape, Taping, autocast_of, blank_of
 from memviz.frameworks.torch.storages import address_of
-
-_AGAIN = FORWARD + BACKWARD
-"""The phase of a module that is called within the backward pass."""
 
 
 class _Outermost(NamedTuple):
@@ -130,7 +128,7 @@ class Watch:
                 network.open.autocast = network.open.autocast or autocast_of(account.device)
         place = self.networks.place_of(module)
         calls.append((module, place[1] if place else calls[-1][1] if calls else ""))
-        account.mark(_AGAIN if is_again else account.phase, calls[-1][1])
+        account.mark(AGAIN if is_again else account.phase, calls[-1][1])
 
     @never_compiled
     def _leave(self, module: Any, _args: Any, result: Any) -> None:
@@ -142,7 +140,7 @@ class Watch:
         del calls[depth:]
         if account.is_early and not is_again:
             self._name_its_backward(result, path)
-        phase = (_AGAIN if calls else BACKWARD) if is_again else account.phase
+        phase = (AGAIN if calls else BACKWARD) if is_again else account.phase
         account.mark(phase, calls[-1][1] if calls else "")
         if not calls and not is_again and threading.get_ident() == self._thread:
             with account.paused():
