@@ -372,6 +372,45 @@ with torch.profiler.record_function("all"):
     assert (run.fits, run.steps, run.exit_status) == (True, 30, 0)
 
 
+def test_steps_are_counted_after_one_has_failed_and_once_if_they_are_nested():
+    class Wrapping(torch.optim.SGD):
+        def step(self, closure=None):
+            inner.step(closure)
+
+    layer = nn.Linear(4, 4)
+    inner, outer = torch.optim.SGD(layer.parameters()), Wrapping(layer.parameters())
+    with mv.record() as run:
+        with pytest.raises(ZeroDivisionError):
+            outer.step(lambda: 1 / 0)
+        for _ in range(3):
+            layer(torch.ones(4)).sum().backward()
+            outer.step()
+    assert run.steps == 3
+
+
+def test_a_batch_that_is_sliced_from_the_data_takes_no_memory():
+    def recorded(batch):
+        with mv.record() as run:
+            model, data = nn.Linear(512, 64), torch.ones(9000, 512)
+            optimizer = torch.optim.SGD(model.parameters())
+            for _ in range(3):
+                model(data[:batch]).square().sum().backward()
+                optimizer.step()
+        return run
+
+    predicted = mv.simulate(recorded(64).graph.at(batch=4000)).iteration.allocated_bytes
+    assert predicted == pytest.approx(recorded(4000).timeline.allocated_bytes, rel=0.01)
+
+
+def test_a_tensor_of_any_size_is_recorded_in_its_phase():
+    layer = nn.Linear(4, 4)
+    with mv.record() as run:
+        kept = [torch.empty(size, dtype=torch.uint8) for size in range(4090, 4110)]
+        layer(torch.ones(4)).sum().backward()
+    assert run.timeline.allocated_bytes >= sum(map(len, kept))
+    assert {"forward", "backward"} <= phases_of(run)
+
+
 def test_a_scope_that_outlasts_a_lap_writes_to_no_freed_memory():
     text = """import torch
 from memviz.frameworks.torch import private

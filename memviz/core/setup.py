@@ -64,6 +64,8 @@ class Setup(Struct, frozen=True):
     version: str = ""
     """Of PyTorch."""
     held: tuple[Held, ...] = ()
+    slices_inputs: bool = False
+    """They are views of data among `held`, and take no memory of their own."""
 
     @property
     def unconfirmed(self) -> list[str]:

@@ -56,7 +56,8 @@ class Clock(NamedTuple):
 
 def loading(graph: Graph, *, flattens_rnns: bool) -> list[Extra]:
     """What stays has no end yet. On a card an RNN moves its weights into one buffer, for cuDNN."""
-    elsewhere = Role.PARAMETER_GRADIENT if graph.sharding == FSDP else None  # in its micro-steps
+    elsewhere = [Role.PARAMETER_GRADIENT] * (graph.sharding == FSDP)  # in its micro-steps
+    elsewhere += [Role.INPUT] * graph.setup.slices_inputs
     tensors = [
         Extra(
             tensor.name,
@@ -67,7 +68,7 @@ def loading(graph: Graph, *, flattens_rnns: bool) -> list[Extra]:
             type=tensor.type if nbytes == graph.types[tensor.type].nbytes else NOBODY,
         )
         for tensor, nbytes in zip(graph.tensors, graph.storage.nbytes.tolist(), strict=True)
-        if (role := _RESIDENT.get(tensor.role)) and tensor.role != elsewhere
+        if (role := _RESIDENT.get(tensor.role)) and tensor.role not in elsewhere
     ]
     if graph.storage.bucket_bytes:
         tensors.append(

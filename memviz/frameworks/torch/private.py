@@ -68,6 +68,8 @@ saving_hooks_are_allowed = _C._autograd._saved_tensors_hooks_is_enabled
 top_saving_hooks = _C._autograd._top_saved_tensors_default_hooks
 pop_saving_hooks = _C._autograd._pop_saved_tensors_default_hooks
 push_saving_hooks = _C._autograd._push_saved_tensors_default_hooks
+HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
+"""The code that runs an optimizer's hooks around its step."""
 HOOKS_WITH_KEYWORDS = torch.nn.modules.module._global_forward_hooks_with_kwargs
 
 # The choice of kernels.

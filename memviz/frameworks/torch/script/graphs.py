@@ -76,7 +76,8 @@ def traced(network: Network, optimizers: list[Any], device: str, gpu: str | None
     eager = f"These figures are of {network.name} run eagerly, as it is under a plan."
     doubts = graph.doubts + (made_up,) * bool(lost) + (eager,) * private.has_compiled()
     sizes = {"batch": graph.batch} | ({"length": graph.length} if graph.length else {})
-    return replace(graph, chosen=sizes, doubts=doubts)
+    setup = structs.replace(graph.setup, slices_inputs=seen.is_sliced)
+    return replace(graph, chosen=sizes, doubts=doubts, setup=setup)
 
 
 def _as_in(seen: Pass, module: Any) -> ExitStack:

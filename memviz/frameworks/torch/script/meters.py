@@ -5,6 +5,8 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from functools import lru_cache
+from itertools import zip_longest
 from operator import attrgetter
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -31,7 +33,7 @@ _WORKSPACE = Site("cuBLAS", role=Use.WORKSPACE)
 _ROLES = {"_apply": Use.WEIGHT, "_unpack": Use.RECOMPUTED, "unpack": Use.RECOMPUTED}
 """By a function on the stack: `module.to`, and a plan's replay."""
 _MARK_BYTES = 4099
-"""On the CPU, an allocation of this odd size shows where in the profile the next mark falls."""
+"""On the CPU, an allocation of this odd size that is freed at once shows where a mark falls."""
 _PREPARED = Site("the prepared data", LOADING)
 _MARK = "memviz\t"
 
@@ -45,6 +47,7 @@ class Figures(NamedTuple):
     made: int = 0
 
 
+@lru_cache(maxsize=1 << 14)
 def _site(mark: str, line: str = "") -> Site:
     """A mark has the phase, the module and the user's line."""
     phase, path, marked_line = mark.removeprefix(_MARK).split("\t")
@@ -210,14 +213,16 @@ class HostMeter:
     def _changes(self, profile: Any) -> Iterator[tuple[int, int, Site]]:
         total, sites = sum(nbytes for nbytes, _ in self._live.values()), map(_site, self._marks)
         site = next(sites)
-        for event in sorted(profile.experimental_event_tree(), key=attrgetter("start_time_ns")):
-            if event.tag != private.EventType.Allocation:
-                continue
-            about = event.extra_fields
-            address, nbytes = about.ptr, about.alloc_size
-            if abs(nbytes) == _MARK_BYTES:
-                site = next(sites, site) if nbytes > 0 else site
-            elif about.device.type == "cpu":
+        events = sorted(profile.experimental_event_tree(), key=attrgetter("start_time_ns"))
+        fields = (each.extra_fields for each in events if each.tag == private.EventType.Allocation)
+        if torch.cuda.is_initialized():  # asking for the device takes a third of the time
+            fields = (each for each in fields if each.device.type == "cpu")
+        changes = [(each.ptr, each.alloc_size) for each in fields]
+        pairs = zip_longest(changes, changes[1:])
+        for (address, nbytes), following in pairs:
+            if nbytes == _MARK_BYTES and following == (address, -nbytes):
+                site, _ = next(sites, site), next(pairs)
+            else:
                 total -= self._live.pop(address, [0])[0]
                 self._unseen.pop(address, None)
                 if nbytes > 0:

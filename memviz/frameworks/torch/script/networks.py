@@ -36,6 +36,8 @@ class Pass:
     autocast: str
     modes: list[tuple[Any, bool]]
     """Whether each submodule is training."""
+    is_sliced: bool
+    """Its inputs are views of a whole dataset."""
     tape: Tape | None = None
     has_loss: bool = False
     largest_output: "weakref.ref[Any] | None" = None
@@ -139,7 +141,9 @@ class Networks:
                 names |= {id(tensor): name for name, tensor in own}
                 named += [(name, Use.WEIGHT, tensor) for name, tensor in own]
                 # A quantized weight has its scales as attributes.
-                named += [(name, Use.WEIGHT, tensors_held_by(vars(each))) for name, each in own]
+                named += [
+                    (name, Use.WEIGHT, tensors_held_by(vars(e))) for name, e in own if vars(e)
+                ]
                 leaves = ((name, each) for name, each in own if each.is_leaf)
                 named += [(f"{name}.grad", Use.WEIGHT_GRADIENT, each.grad) for name, each in leaves]
         for optimizer in self.optimizers:
@@ -150,7 +154,7 @@ class Networks:
         return {
             storage.data_ptr(): (storage.nbytes(), Site(name, role=use))
             for name, use, value in named
-            for storage in _storages(tensors_in([value]), device)
+            for storage in _storages([value], device)
         }
 
 
@@ -158,11 +162,12 @@ def _weights(optimizer: Any) -> Iterator[Any]:
     return (each for group in optimizer.param_groups for each in group["params"])
 
 
-def _storages(tensors: Iterable[Any], device: str) -> Iterator[Any]:
-    for tensor in tensors:
-        yield from _storages(tensors_in(list(inner_tensors(tensor).values())), device)
-        if is_plain(tensor) and tensor.device.type == device and tensor.untyped_storage().nbytes():
-            yield tensor.untyped_storage()
+def _storages(values: list[Any], device: str) -> Iterator[Any]:
+    for tensor in tensors_in(values):
+        if not is_plain(tensor):
+            yield from _storages(list(inner_tensors(tensor).values()), device)
+        elif (storage := tensor.untyped_storage()).nbytes() and storage.device.type == device:
+            yield storage
 
 
 def _callers(module: Any, frames: Iterable[FrameType]) -> Iterator[tuple[Any, str]]:

@@ -3,8 +3,7 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -50,7 +49,8 @@ class Watch:
         self.here, self._taping = _Thread(), Taping(self._hook(self._mark_the_line))
         self._thread, self._patches = threading.get_ident(), account.patches
         self._last_called: Any = None
-        self._depth_of_steps = 0
+        self._ending: dict[Network, bool] = {}
+        """Whose passes the running backward ends, and whether each had gradients before."""
         warnings.filterwarnings("ignore", ".*torch.compile.*when there are global hooks")
         enter, leave = self._hook(self._enter), self._hook(self._leave)
         begin_step, end_step = self._hook(self._begin_step), self._hook(self._end_step)
@@ -105,11 +105,11 @@ class Watch:
             self.account.trace_the_trained()
 
     def _empty_cache(self, empty: Callable[[], None]) -> None:
-        self._let_go()
+        self._hook(self._let_go)()
         empty()
 
     def _new_optimizer(self, make: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        self._let_go()
+        self._hook(self._let_go)()
         make(optimizer, *args, **kwargs)
         self.networks.optimizers.setdefault(optimizer, 0)
 
@@ -156,9 +156,9 @@ class Watch:
             node.register_prehook(lambda _, mark=self.account.mark: mark(BACKWARD, path))
 
     def _begin_call(self, module: Any, args: Any, kwargs: Any) -> None:
-        account, known = self.account, len(self.networks.all)
+        account, is_new = self.account, not self.networks.place_of(module)
         network, is_hooked = self.networks.of(module), kwargs is None
-        if network and network.method and network in self.networks.all[known:]:
+        if network and network.method and is_new:
             self._wrap(type(network.module()), network.method, self._method)
         if is_hooked and account.is_early and torch.is_grad_enabled():
             with variables_of(next(e for e in stack() if e.f_code.co_name == "inner")) as own:
@@ -199,8 +199,9 @@ class Watch:
         is_padded = any(not (each.is_meta or each.numpy().all()) for each in masks)
         whole, autocast = network.module(), autocast_of(self.account.device)
         modes = [(each, each.training) for each in module.modules()]
+        is_sliced = bool(blanks.met) and all(map(_is_a_slice, blanks.met.values()))
         model = getattr(whole, network.method) if network.method else whole
-        network.open = Pass(model, inputs, elements, is_padded, autocast, modes)
+        network.open = Pass(model, inputs, elements, is_padded, autocast, modes, is_sliced)
         return True
 
     def _end_call(self, module: Any, result: Any) -> None:
@@ -230,26 +231,29 @@ class Watch:
     def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if private.current_backward() >= 0 or threading.get_ident() != self._thread:
             return backward(tensors, *args, **kwargs)
-        with self._in_backward(tensors[0] if isinstance(tensors, tuple | list) else tensors):
-            return backward(tensors, *args, **kwargs)
+        loss = tensors[0] if isinstance(tensors, tuple | list) else tensors
+        self._hook(self._begin_backward)(loss)
+        result = backward(tensors, *args, **kwargs)
+        self._hook(self._end_backward)()
+        return result
 
-    @contextmanager
-    def _in_backward(self, loss: Any) -> Iterator[None]:
-        account, ending = self.account, list[Network]()
+    def _begin_backward(self, loss: Any) -> None:
+        account, self._ending = self.account, {}
         with account.paused():
-            for network in (each for each in self.networks.all if each.open and each.open.tape):
-                assert network.open and network.open.tape
-                network.open.has_loss = network.open.tape.ends_in(loss)
-                if network.open.has_loss or (not network.largest and network.open.tape.is_open):
-                    ending.append(network)
-            had_gradients = {each: _has_gradients(each) for each in ending}
+            for network in self.networks.all:
+                if (seen := network.open) and seen.tape:
+                    seen.has_loss = seen.tape.ends_in(loss)
+                    if seen.has_loss or (not network.largest and seen.tape.is_open):
+                        self._ending[network] = _has_gradients(network)
         account.phase, account.line = BACKWARD, users_line()
         account.mark(BACKWARD)
         self._name_its_backward(loss, "loss")
-        yield
+
+    def _end_backward(self) -> None:
+        account = self.account
         with account.paused():
-            for network in filter(_has_gradients, ending):
-                network.end_pass(accumulates=had_gradients[network])
+            for network in filter(_has_gradients, self._ending):
+                network.end_pass(accumulates=self._ending[network])
         account.phase, account.awaits_backward = OPTIMIZER, False
         account.mark(OPTIMIZER)
         account.end_backward()
@@ -259,19 +263,17 @@ class Watch:
         if private.current_backward() >= 0:
             return
         self._taping.switch(on=False)
-        self._depth_of_steps += 1
         self.account.phase, self.account.line = OPTIMIZER, users_line()
         self.account.mark(OPTIMIZER)
 
     @never_compiled
     def _end_step(self, optimizer: Any, *_: Any) -> None:
         """One optimizer may wrap another, and then only the inner one's state counts."""
-        self._depth_of_steps = max(self._depth_of_steps - 1, 0)
         steps = self.networks.optimizers
         steps[optimizer] = steps.get(optimizer, 0) + 1
         if private.current_backward() >= 0:  # each weight's hook steps an optimizer of its own
             self.account.updates_in_backward = True
-        elif not self._depth_of_steps:
+        elif sum(each.f_code is private.HOOKED_STEP for each in stack()) < 2:
             self._taping.switch(on=False)
             self.account.phase, self.account.line = LOADING, ""
             self.account.mark(LOADING)
