@@ -14,6 +14,7 @@ from .measuring.scripts import record as record
 from .measuring.scripts import run as run
 from .measuring.snapshots import read_snapshot as read_snapshot
 from .models import apply as apply
+from .models import chunk_loss as chunk_loss
 from .models import trace as trace
 from .planning import classics as classics
 from .planning.bound import lower_bound as lower_bound

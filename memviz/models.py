@@ -88,6 +88,15 @@ def apply(model: Any, plan: Plan | FilePath, *, device: str = "auto") -> Any:
     return dispatch.framework_of(workload).apply(workload, as_plan(plan))
 
 
+def chunk_loss(model: Any) -> Any:
+    """Make a causal language model of transformers' train without holding all its logits at once.
+
+    The model is changed in place, and returned. While it trains on `labels`, its output has no
+    `logits`. Its loss and gradients are the same up to rounding.
+    """
+    return dispatch.framework_of(Workload(model)).chunk_loss(model)
+
+
 def open_workload(
     model: Any, inputs: Any, options: Mapping[str, Any], plan: Plan | FilePath | None = None
 ) -> Workload:

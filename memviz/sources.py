@@ -16,6 +16,7 @@ from memviz.core.formats import saved_kind
 from memviz.core.graph import Graph
 from memviz.core.run import Run
 from memviz.core.workload import Workload, as_workload
+from memviz.frameworks import dispatch
 from memviz.frameworks.mxnet.document import Document
 from memviz.support.errors import FileError, MemvizError, ModelError, UsageError, suggestion
 from memviz.support.files import read_json
@@ -34,15 +35,12 @@ def opened(workload: Workload) -> Workload:
     if isinstance(found, _Config):
         build = importlib.import_module(_HUB).from_config
         built: Workload = build(
-            found.settings, found.name, workload.inputs, workload.lora, training=workload.training
+            found.settings, found.name, workload.inputs, None, training=workload.training
         )
-        return built.changed(**workload.given | {"lora": None})
-    if workload.lora is not None:
-        raise UsageError(
-            "lora= goes with a name like hf:openai-community/gpt2, or a folder with a config.json. "
-            "Give a model of your own to peft's `get_peft_model` first."
-        )
-    return as_workload(found, workload.inputs, workload.given) if is_named else workload
+        workload = built.usually(quantize=found.settings.get("quantization_config")).changed(**workload.given)
+    elif is_named:
+        workload = as_workload(found, workload.inputs, workload.given)
+    return dispatch.varied(workload)
 
 
 def saved_run(name: Any) -> Run | None:

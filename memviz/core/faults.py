@@ -4,7 +4,7 @@ import math
 
 from memviz.core.allocator_conf import tuning_of
 from memviz.core.optimizers import OPTIMIZER_STATES
-from memviz.core.setup import TORCH, Setup
+from memviz.core.setup import LOOPS, TORCH, Setup
 from memviz.core.sharding import ENGINES, MOST_CARDS, NONE, policy_is_sound
 from memviz.core.step import Step
 from memviz.core.topology import NOBODY, Role, Topology
@@ -123,6 +123,8 @@ def setup_fault(step: Step, setup: Setup) -> str | None:
         )
     if not is_sound:
         return "its optimizer makes no sense"
+    if setup.loop not in LOOPS:
+        return "its loop makes no sense"
     is_spread = setup.sharding in ENGINES and 0 < setup.cards <= MOST_CARDS
     has_gradients = len(step.topology.gradients) == len(step.topology.trained)
     if not is_spread or (

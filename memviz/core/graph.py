@@ -16,7 +16,7 @@ from memviz.core.setup import PLAIN, TORCH, Setup
 from memviz.core.sharding import FSDP, NONE
 from memviz.core.step import Step, Timing, remembered
 from memviz.core.storage import Storage
-from memviz.core.topology import Integers, Mask, Topology
+from memviz.core.topology import Integers, Mask, Role, Tensor, Topology
 from memviz.core.workload import OPTIONS, choices_among, parse_options, stated_among
 from memviz.support.cards import card_named
 from memviz.support.errors import (
@@ -32,6 +32,7 @@ from memviz.support.files import FilePath, read_json
 from memviz.support.patterns import Patterns, as_patterns, select
 from memviz.support.units import device_kind
 
+_AS_GIVEN = {"loop", "eval_batch", "eval_samples"}
 _MASK_ALIGNMENT = 8
 _WIDEST_COMMON_HEAD = 192
 """Past this, cards of one generation choose different kernels for attention."""
@@ -58,6 +59,8 @@ class Graph(Step):
     """Sentences about its figures that a user should know."""
     refusal: str = ""
     """Why it has no figures at all. Such a graph only serves to measure its model."""
+    evaluation: "Graph | None" = None
+    """The same model's step without training, if an evaluation was asked for."""
 
     def __repr__(self) -> str:
         return (
@@ -116,7 +119,8 @@ class Graph(Step):
         """The same step at other sizes, or under another Setup. It needs no framework.
 
         It takes `batch`, `length`, `dtype`, `optimizer`, `master_weights`, `keep_output`,
-        `expandable_segments`, `sharding`, `cards`, `gpu`, `stages` and `name`, as `trace` does.
+        `loop`, `accumulate=True`, `expandable_segments`, `sharding`, `cards`, `gpu`, `stages` and
+        `name`, as `trace` does. If it has an evaluation, it takes `eval_batch` and `eval_samples`.
         """
         given = parse_options(changes)
         for name in {*stated_among(given), *given.keys() & {"accumulate", "training"}}:
@@ -144,8 +148,12 @@ class Graph(Step):
             changes |= {"optimizer": optimizer, "traced_updates": None}
         if gpu := given.get("gpu"):
             changes |= {"gpu": gpu, "capability": card_named(gpu).capability}
+        changes |= {name: given[name] for name in given.keys() & _AS_GIVEN}
         name, setup = given.get("name", self.name), structs.replace(self.setup, **changes)
         graph = replace(self, name=name, setup=setup)
+        if given.get("accumulate") and not setup.accumulate:
+            accumulating = structs.replace(setup, accumulate=True)
+            graph = replace(graph._rewired(_accumulating), setup=accumulating)
         graph = graph._spread(given.get("sharding"), given.get("cards"))
         return graph.staged(given["stages"]) if given.get("stages") else graph
 
@@ -323,6 +331,9 @@ class Graph(Step):
     def fault(self) -> str | None:
         """The first inconsistency, if there is one."""
         fault = step_fault(self) or setup_fault(self, self.setup)
+        if self.setup.eval_batch and not self.evaluation:
+            return "its evaluation is missing"
+        fault = fault or (self.evaluation and self.evaluation.fault())
         return fault or (step_fault(self.as_other()) if self.other else None)
 
     def _takes(self, option: str, value: Any) -> bool:
@@ -332,8 +343,12 @@ class Graph(Step):
                 return value == self.dtype or self.framework != TORCH
             case "optimizer":
                 return not callable(value)
+            case "accumulate" if value and self.framework == TORCH and self.topology.gradients:
+                return True
             case "accumulate" | "autocast":
                 return bool(value == getattr(self.setup, option))
+            case "eval_batch" | "eval_samples":
+                return self.evaluation is not None or not value
             case "training":
                 return bool(value == self.training)
             case "sharding":  # the step has the policy's casts
@@ -346,7 +361,7 @@ class Graph(Step):
 
     def _why_not(self, option: str, value: Any) -> str:
         if option == "optimizer":
-            return "An optimizer's own step must be traced: give it to `trace` with the model."
+            return "That optimizer's own step must be traced: give it to `trace` with the model."
         if option == "sharding":
             return f"{self.name} was traced with FSDP's mixed_precision. Trace the model without."
         if option == "gpu":
@@ -399,16 +414,27 @@ class Graph(Step):
         graph = replace(self, setup=structs.replace(self.setup, sharding=engine, cards=count))
         if (engine == FSDP) == (self.sharding == FSDP):
             return graph
-        blocks, other = self.blocks if engine == FSDP else None, self.other
-        if other:
-            other = structs.replace(other, topology=_released(other.topology)(blocks))
-        return replace(graph, topology=_released(self.topology)(blocks), other=other)
+        return graph._rewired(lambda own: _released(own)(self.blocks if engine == FSDP else None))
+
+    def _rewired(self, change: Callable[[Topology], Topology]) -> "Graph":
+        other = self.other and structs.replace(self.other, topology=change(self.other.topology))
+        return replace(self, topology=change(self.topology), other=other)
 
 
 @remembered
 def _holding_outputs(topology: Topology) -> Topology:
     made = (each for each in topology.outputs or () if topology.transient[each])
     return replace(topology, results=tuple(sorted({*topology.results, *made})), outputs=())
+
+
+@remembered
+def _accumulating(topology: Topology) -> Topology:
+    """Each gradient is added to one that was there before, and so does not last."""
+    topology = shards.with_gradients_released(topology, None)
+    weights = (topology.tensors[at] for at in topology.trained)
+    sums = (Tensor(f"{each.name}.grad", Role.PARAMETER_GRADIENT, each.type) for each in weights)
+    results = tuple(sorted(set(topology.results).difference(topology.gradients)))
+    return replace(topology, tensors=(*topology.tensors, *sums), results=results)
 
 
 @remembered

@@ -11,6 +11,8 @@ from memviz.core.sharding import NONE, Policy
 from memviz.core.versions import CHECKED, release_of
 from memviz.support.units import MOST_BYTES
 
+Count = Annotated[int, Meta(ge=0, lt=MOST_BYTES)]
+
 TORCH = "torch"
 FRAMEWORK_TITLES = {
     "mxnet": "MXNet",
@@ -18,13 +20,15 @@ FRAMEWORK_TITLES = {
     "paddle": "Paddle",
     "tensorflow": "TensorFlow",
 }
+PLAIN_LOOP, TRAINER, LIGHTNING = LOOPS = ("plain", "trainer", "lightning")
+"""They clear the gradients before the forward pass, after the update, and before backward."""
 
 
 class Held(Struct, frozen=True):
     """Memory that a script holds beside its step, as it was seen in a run."""
 
     name: str
-    nbytes: Annotated[int, Meta(ge=0, lt=MOST_BYTES)]
+    nbytes: Count
     tokens: Annotated[int, Meta(ge=0)] = 0
     """The batch times the length at which it has that size. 0 if it does not grow with them."""
     ends_with_forward: bool = False
@@ -42,10 +46,16 @@ class Setup(Struct, frozen=True):
     master_weights: bool = False
     keep_output: bool = True
     """The loop holds the model's output until its step ends."""
+    loop: str = PLAIN_LOOP
     accumulate: bool = False
     autocast: str = ""
     padded: bool = False
     """The batch comes with an attention mask."""
+
+    eval_batch: Count = 0
+    """0 if there is no evaluation."""
+    eval_samples: Count = 0
+    """How many samples' outputs it gathers on the device."""
 
     sharding: str = NONE
     cards: int = 1
@@ -108,6 +118,11 @@ class Setup(Struct, frozen=True):
                 yield "the output kept until the step ends"
             elif has_output:
                 yield "the output let go before backward"
+            if self.loop == LIGHTNING:
+                yield "the last gradients held through the forward pass"
+        if self.eval_batch:
+            gathered = f" that gathers {self.eval_samples:,} outputs" * bool(self.eval_samples)
+            yield f"an evaluation at batch {self.eval_batch}{gathered}"
         if self.held:
             yield "what the script holds beside its step"
         if self.autocast:

@@ -70,6 +70,8 @@ class Step:
     timing: Timing | None = None
     blocks: tuple[str, ...] = ()
     """The modules that FSDP shards, beside the root."""
+    packed_parameters: int = 0
+    """How many more its quantized weights stand for than they have elements."""
 
     @property
     def operators(self) -> tuple[Operator, ...]:
@@ -143,7 +145,7 @@ class Step:
     @property
     def parameters(self) -> int:
         """The weights' element count, moving statistics left out."""
-        return int(self.elements[self.topology.by_role[Role.PARAMETER]].sum())
+        return int(self.elements[self.topology.by_role[Role.PARAMETER]].sum()) + self.packed_parameters
 
     @property
     def accumulates(self) -> bool:

@@ -65,7 +65,10 @@ class Storage:
         has_masters = setup.master_weights and setup.sharding != FSDP  # else the shards are those
         masters = 4 * elements * (has_masters & (nbytes < 4 * elements))
         names = [step.tensors[at].name for at in trained]
-        weights = list(map(Weight, names, nbytes.tolist(), masters.tolist()))
+        held = -(-elements // (setup.cards if setup.sharding == FSDP else 1))
+        tables = {each.inputs[0] for each in step.topology.forward if each.kind == "embedding"}
+        columns = nbytes.tolist(), masters.tolist(), held.tolist(), (e in tables for e in trained)
+        weights = list(map(Weight, names, *columns))
         return updates_of(setup.optimizer, weights, setup.device * (step.framework == TORCH))
 
     @cached_property

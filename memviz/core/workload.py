@@ -12,19 +12,29 @@ from typing import Any, Generic, TypeVar
 
 from memviz.core.fingerprint import digest
 from memviz.core.optimizers import Optimizer, parse_optimizer
+from memviz.core.setup import LOOPS
 from memviz.core.sharding import FSDP, NONE, parse_cards, parse_mixed_precision, parse_sharding
 from memviz.support.cards import card_named
-from memviz.support.errors import UsageError
+from memviz.support.errors import UsageError, require_choice
 from memviz.support.patterns import Patterns
 from memviz.support.units import format_shape, parse_count, parse_device, parse_precision
 
 T = TypeVar("T")
+
+VARIANTS = ("lora", "quantize", "chunked_loss")
+"""The options that change the model itself."""
 
 
 def _parse_autocast(dtype: Any) -> str:
     """Empty where it is off, as it is in float32."""
     name = "" if dtype in (False, "", "none") else parse_precision(dtype)
     return "" if name == "float32" else name
+
+
+def _parse_quantize(how: Any) -> Any:
+    """A checkpoint's own settings come as a dictionary."""
+    is_own = isinstance(how, Mapping)
+    return how if is_own else require_choice("quantization", str(how).lower(), ("nf4", "int8"))
 
 
 @dataclass(eq=False)
@@ -69,7 +79,7 @@ class Workload:
     )
     optimizer = Option[Optimizer | None](
         None,
-        "sgd, momentum, adam, adamw or adamw_torch_fused.",
+        "sgd, momentum, adam, adamw, or a name that transformers' Trainer knows.",
         "--optimizer NAME",
         after_tracing=True,
         carried=True,
@@ -120,8 +130,16 @@ class Workload:
     frozen = Option[Patterns](
         (), "Weights or layers not trained.", "--frozen PATTERN", only="mxnet torch tensorflow"
     )
-    lora = Option[Any](
-        None, "Train adapters of this rank, for a model by its config.", "--lora N", only="torch"
+    lora = Option[Any](None, "Train adapters of this rank.", "--lora N", only="torch")
+    quantize = Option[Any](
+        None,
+        "nf4 or int8, for the weights of linear layers.",
+        "--quantize NAME",
+        only="torch",
+        parse=_parse_quantize,
+    )
+    chunked_loss = Option(
+        False, "Never hold all of a language model's logits.", "--chunked-loss", only="torch"
     )
     training = Option(
         True, "Without it, the forward pass alone.", "--inference", only="mxnet torch"
@@ -154,6 +172,31 @@ class Workload:
         only="torch",
         after_tracing=True,
         carried=True,
+    )
+    loop = Option[str | None](
+        None,
+        "plain, trainer or lightning: when the gradients are cleared.",
+        "--loop NAME",
+        only="torch",
+        after_tracing=True,
+        carried=True,
+        parse=lambda name: require_choice("loop", str(name).lower(), LOOPS),
+    )
+    eval_batch = Option[int | None](
+        None,
+        "Evaluate after the update, at this batch.",
+        "--eval-batch N",
+        only="torch",
+        carried=True,
+        parse=partial(parse_count, what="The evaluation's batch"),
+    )
+    eval_samples = Option[int | None](
+        None,
+        "The evaluation gathers so many samples' outputs on the device.",
+        "--eval-samples N",
+        only="torch",
+        carried=True,
+        parse=lambda count: count and parse_count(count, "The evaluation's samples"),
     )
     expandable_segments = Option[bool | None](
         None,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from memviz.core.graph import Graph
-from memviz.core.workload import Workload, choices_among
+from memviz.core.workload import VARIANTS, Workload, choices_among
 from memviz.frameworks.framework import Framework
 from memviz.support.errors import ModelError, PredictionWarning, require_choice, warn
 
@@ -48,6 +48,13 @@ def framework_of(workload: Workload) -> Framework:
         "HybridBlock, a PyTorch Module, a Paddle Program, a TensorFlow Graph, a Keras Model, "
         "a symbol file, a saved graph or a name from the zoo."
     )
+
+
+def varied(workload: Workload) -> Workload:
+    """A graph keeps such options, and will say that it cannot take them."""
+    is_asked = any(workload.options.get(name) is not None for name in VARIANTS)
+    is_model = not isinstance(workload.model, Graph)
+    return framework_of(workload).varied(workload) if is_asked and is_model else workload
 
 
 def trace_all(

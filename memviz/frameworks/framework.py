@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from memviz.core.graph import Graph
-from memviz.core.optimizers import FUSED_ADAMW
+from memviz.core.optimizers import ADAMW_8_BIT, FUSED_ADAMW
 from memviz.core.plan import Plan
 from memviz.core.setup import FRAMEWORK_TITLES
 from memviz.core.workload import OPTIONS, Workload, stated_among
@@ -44,6 +44,13 @@ class Framework(ABC):
         """The workload with all made explicit that a child process could not know."""
         return workload
 
+    def varied(self, workload: Workload) -> Workload:
+        """With the model as the options that change it would have it, and without those."""
+        return workload
+
+    def chunk_loss(self, model: Any) -> Any:
+        raise UsageError(f"memviz cannot chunk the loss of a model from {self.title}.")
+
     def apply(self, workload: Workload, plan: Plan) -> Any:
         raise self.cannot_apply()
 
@@ -69,15 +76,17 @@ class Framework(ABC):
                 f"{', '.join(sorted(unknown))} has no meaning for a model from {self.title}. "
                 f"Its options are {', '.join(sorted(known))}."
             )
-        if callable(workload.optimizer) and not self.traces_optimizers:
-            raise UsageError(f"For a model from {self.title}, give the optimizer by its name.")
-        if workload.optimizer == FUSED_ADAMW and not self.traces_optimizers:
+        is_pytorchs = workload.optimizer in (FUSED_ADAMW, ADAMW_8_BIT)
+        if (is_pytorchs or callable(workload.optimizer)) and not self.traces_optimizers:
             raise UsageError(
-                f"{FUSED_ADAMW} is PyTorch's. For a model from {self.title}, give adamw."
+                f"That optimizer is PyTorch's. For a model from {self.title}, give the optimizer "
+                "by its name: sgd, momentum, adam or adamw."
             )
-        if callable(workload.optimizer) and workload.master_weights:
+        is_whole = callable(workload.optimizer) or workload.optimizer == ADAMW_8_BIT
+        if is_whole and workload.master_weights:
             raise UsageError(
-                "master_weights goes with an optimizer's name. A function makes its own."
+                "master_weights goes with the name of one of PyTorch's own optimizers. Any other "
+                "makes its own."
             )
 
     def cannot_apply(self) -> PlanError:

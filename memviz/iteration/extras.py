@@ -21,10 +21,11 @@ _RESIDENT = {
     Role.PARAMETER_GRADIENT: Use.WEIGHT_GRADIENT,
     Role.INPUT: Use.INPUT,
 }
-_STAYS, HELD, _UPDATE = REASONS = (
+_STAYS, HELD, _UPDATE, EVALUATED = REASONS = (
     "stays between iterations",
     "the loop holds it until its step ends",
     "needed for the update",
+    "needed for the evaluation",
 )
 _OF_AN_RNN = re.compile(r"(.*?)(weight|bias)_[ih][hr]_l\d+(_reverse)?")
 WORKSPACE_SIZES = _CUBLAS_BYTES, _LARGE_CUBLAS_BYTES, _CUBLAS_LT_BYTES = 8_519_680, 32 * MIB, MIB
@@ -45,12 +46,13 @@ class Extra(NamedTuple):
 
 
 class Clock(NamedTuple):
-    """The steps at which each run and each update begins."""
+    """The steps at which each run, each update and the evaluation begin."""
 
     first: int
     first_update: int
     second: int
     second_update: int
+    evaluation: int
     end: int
 
 
@@ -96,7 +98,7 @@ def workspaces(graph: Graph, step: Timeline, clock: Clock) -> Iterator[Extra]:
     is_large = (
         graph.setup.capability is not None and graph.setup.capability[0] in _WITH_LARGE_CUBLAS
     )
-    libraries = [("cuBLAS", PRODUCTS, _LARGE_CUBLAS_BYTES if is_large else _CUBLAS_BYTES)]
+    libraries = [("cuBLAS", PRODUCTS | {"gemm_4bit"}, _LARGE_CUBLAS_BYTES if is_large else _CUBLAS_BYTES)]
     if release_of(graph.setup.version) < ONE_CUBLAS_WORKSPACE:
         libraries.append(("cuBLASLt", frozenset({"addmm"}), _CUBLAS_LT_BYTES))
     by_code = dict(enumerate(operator.kind for operator in graph.operators))
@@ -109,13 +111,16 @@ def workspaces(graph: Graph, step: Timeline, clock: Clock) -> Iterator[Extra]:
                 yield Extra(name, nbytes, clock.first + at, clock.end, Use.WORKSPACE)
 
 
+def forward_steps(step: Timeline) -> int:
+    codes = step.steps.phases.codes
+    return int(np.count_nonzero(codes == codes[0]))
+
+
 def of_the_script(graph: Graph, step: Timeline, clock: Clock) -> Iterator[Extra]:
     """What grows with the batch is left by the last iteration, as is all that ends with forward."""
-    phases = step.steps.phases
-    forward = int(np.count_nonzero(phases.codes == phases.codes[0]))
     for each in graph.setup.held:
         start = clock.second if each.tokens or each.ends_with_forward else 0
-        end = clock.second + forward if each.ends_with_forward else clock.end
+        end = clock.second + forward_steps(step) if each.ends_with_forward else clock.end
         if nbytes := each.bytes_at(graph.batch, graph.length):
             yield Extra(each.name, nbytes, start, end, Use.OTHER, HELD)
 
@@ -144,9 +149,8 @@ def of_updates(graph: Graph, clock: Clock) -> Iterator[Extra]:
     later = clock.second_update - updates.first_steps
     for each in updates.allocations if graph.training else ():
         start = each.start + (clock.first_update if each.start < updates.first_steps else later)
-        end = min(
-            each.end + (clock.first_update if each.end <= updates.first_steps else later), clock.end
-        )
+        end = each.end + (clock.first_update if each.end <= updates.first_steps else later)
+        end = end if each.end <= len(updates.steps) else clock.end
         role, reason = (
             (Use.OPTIMIZER_STATE, _STAYS) if updates.is_state(each) else (Use.WORKSPACE, _UPDATE)
         )

@@ -11,16 +11,19 @@ import numpy as np
 from msgspec.structs import replace
 
 from memviz.core.graph import Graph
+from memviz.core.setup import LIGHTNING, TRAINER
 from memviz.core.sharding import FSDP
-from memviz.core.timeline import OPTIMIZER, Blocks, Buffers, Coded, Steps, Timeline, Use
+from memviz.core.timeline import EVALUATION, OPTIMIZER, Blocks, Buffers, Coded, Steps, Timeline, Use
 from memviz.core.topology import NOBODY, Integers, Mask
 from memviz.core.versions import OLD_SEGMENTS_FIRST, release_of
 from memviz.iteration import caching
+from memviz.iteration.evaluation import Evaluation
 from memviz.iteration.extras import (
     HELD,
     REASONS,
     Clock,
     Extra,
+    forward_steps,
     loading,
     of_a_planned_block,
     of_the_script,
@@ -34,7 +37,9 @@ from memviz.iteration.overwrites import with_old_contents_moved
 from memviz.support.cards import cards_named
 
 
-def iteration(graph: Graph, step: Timeline, is_result: Mask, room: int | None) -> Timeline | None:
+def iteration(
+    graph: Graph, step: Timeline, is_result: Mask, evaluation: Evaluation, room: int | None
+) -> Timeline | None:
     """None if it does not fit in `room`."""
     is_cached = graph.device == "cuda"
     own_step = RankStep(step, is_result, np.zeros(len(is_result), dtype=np.int64))
@@ -46,7 +51,7 @@ def iteration(graph: Graph, step: Timeline, is_result: Mask, room: int | None) -
     loaded = loading(graph, flattens_rnns=is_cached and graph.sharding != FSDP)
     load_steps = max(max(each.start + 1, each.end) for each in loaded)
     lengths = [load_steps, passes, updates.first_steps * graph.training, passes, len(names)]
-    clock = Clock(*np.cumsum(lengths).tolist())
+    clock = Clock(*np.cumsum([*lengths, len(evaluation.steps)]).tolist())
     on_the_cpu = held_outside_the_pool(graph, step.steps.names.codes)
     extras = [
         *(each._replace(end=each.end or clock.end) for each in loaded),
@@ -55,8 +60,9 @@ def iteration(graph: Graph, step: Timeline, is_result: Mask, room: int | None) -
         *of_a_planned_block(graph, step, clock),
         *of_the_script(graph, step, clock),
         *of_updates(graph, clock),
+        *evaluation.extras_from(clock.evaluation),
     ]
-    both = _joined(step.buffers, lasts, extras, clock)
+    both = _joined(step.buffers, _ends(graph, step, lasts, clock), extras, clock)
 
     if is_cached:
         streams = np.concatenate([streams, streams, np.zeros(len(extras), dtype=np.int64)])
@@ -75,9 +81,8 @@ def iteration(graph: Graph, step: Timeline, is_result: Mask, room: int | None) -
     both = replace(both, nbytes=placed.nbytes, blocks=placed.blocks, offsets=placed.offsets)
     buffers, blocks = _second_run(both, placed.segments, clock.second)
     origin = replace(step.origin, device="cpu") if on_the_cpu else step.origin
-    timeline = Timeline(
-        graph.name, origin, _steps(step.steps, names), buffers, blocks, placed.reserved_bytes
-    )
+    steps = _followed(_followed(step.steps, names, OPTIMIZER), evaluation.steps, EVALUATION)
+    timeline = Timeline(graph.name, origin, steps, buffers, blocks, placed.reserved_bytes)
     if timeline.allocated_bytes > timeline.reserved_bytes:  # nothing is cached
         timeline = Timeline(
             graph.name, origin, timeline.steps, buffers, blocks, timeline.allocated_bytes
@@ -113,7 +118,19 @@ def _held_by_the_loop(graph: Graph, buffers: Buffers) -> Mask:
     return np.asarray(held)
 
 
-def _joined(own: Buffers, lasts: Mask, extras: list[Extra], clock: Clock) -> Buffers:
+def _ends(graph: Graph, step: Timeline, lasts: Mask, clock: Clock) -> tuple[Integers, Integers]:
+    """Of the step's buffers in each run. When the gradients go is up to the loop."""
+    own, loop = step.buffers, graph.setup.loop
+    is_gradient = lasts & (own.roles == Use.WEIGHT_GRADIENT)
+    first = clock.second + (is_gradient & (loop == LIGHTNING)) * forward_steps(step)
+    second = np.where(is_gradient & (loop == TRAINER), clock.evaluation, clock.end)
+    return (
+        np.where(lasts, first, own.ends + clock.first),
+        np.where(lasts, second, own.ends + clock.second),
+    )
+
+
+def _joined(own: Buffers, own_ends: tuple[Integers, Integers], extras: list[Extra], clock: Clock) -> Buffers:
     """The step's buffers in the first run, then in the second, then the extras."""
     names, nbytes, starts, ends, roles, reasons, types = zip(*extras, strict=True)
     nobody, count = np.full(len(extras), NOBODY), len(own)
@@ -140,11 +157,7 @@ def _joined(own: Buffers, lasts: Mask, extras: list[Extra], clock: Clock) -> Buf
         nbytes=column(own.nbytes, own.nbytes, nbytes),
         roles=column(own.roles, own.roles, roles),
         starts=column(own.starts + clock.first, own.starts + clock.second, starts),
-        ends=column(
-            np.where(lasts, clock.second, own.ends + clock.first),
-            np.where(lasts, clock.end, own.ends + clock.second),
-            ends,
-        ),
+        ends=column(*own_ends, ends),
         last_readers=column(own.last_readers, own.last_readers, nobody),
         overwritten=column(own.overwritten, shifted(own.overwritten, count), nobody),
         blocks=column(own.blocks, own.blocks, own.blocks.max() + 1 + np.arange(len(extras))),
@@ -182,14 +195,17 @@ def _second_run(both: Buffers, segments: Blocks, start: int) -> tuple[Buffers, B
     return buffers, Blocks(segments.nbytes[is_there], starts[is_there], ends[is_there])
 
 
-def _steps(passes: Steps, update: tuple[str, ...]) -> Steps:
+def _followed(passes: Steps, update: tuple[str, ...], phase: str) -> Steps:
+    if not update and phase == EVALUATION:
+        return passes
+
     def extended(column: Coded[str], values: tuple[str, ...]) -> Coded[str]:
         codes = len(column.values) + np.arange(len(update)) % max(len(values), 1)
         return Coded([*column.values, *values], np.append(column.codes, codes))
 
     return Steps(
         names=extended(passes.names, update),
-        phases=extended(passes.phases, (OPTIMIZER,)),
+        phases=extended(passes.phases, (phase,)),
         stages=extended(passes.stages, ("",)),
         again=np.append(passes.again, np.zeros(len(update), dtype=np.int64)),
     )

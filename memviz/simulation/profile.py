@@ -8,6 +8,7 @@ import numpy as np
 
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan, as_plan
+from memviz.core.sharding import FSDP
 from memviz.core.step import remembered
 from memviz.core.timeline import (
     BACKWARD,
@@ -21,6 +22,7 @@ from memviz.core.timeline import (
     Use,
 )
 from memviz.core.topology import NOBODY, Integers, Mask, Topology
+from memviz.iteration.evaluation import Evaluation, evaluation_of
 from memviz.iteration.loop import iteration
 from memviz.simulation.allocation import Memory, allocate
 from memviz.simulation.allocators import ALLOCATORS, pool
@@ -212,7 +214,7 @@ class Profile:
 
     def iteration_within(self, room: int | None) -> Timeline | None:
         """The same on a device that can give so many bytes, or None if it runs out."""
-        return iteration(self.graph, self.timeline, self.lifetimes.is_result, room)
+        return iteration(self.graph, self.timeline, self.lifetimes.is_result, _evaluation(self.given), room)
 
     def figures(self) -> dict[str, Any]:
         """The four figures by name, and `slowdown` if the graph is calibrated."""
@@ -258,6 +260,16 @@ class Profile:
 def budget_in_words(profile: Profile) -> str:
     kept = " with the output (see keep_output)" * profile.graph.setup.keep_output
     return f"{format_size(profile.budget_bytes)} ({profile.budget_bytes:,} bytes){kept}"
+
+
+@remembered
+def _evaluation(graph: Graph) -> Evaluation:
+    if not (graph.evaluation and graph.setup.eval_batch):
+        return Evaluation()
+    if graph.sharding == FSDP:
+        raise UsageError("An evaluation under FSDP is not modelled. `memviz run` rehearses one.")
+    own = graph.evaluation.at(batch=graph.setup.eval_batch, length=graph.length)
+    return evaluation_of(own, Profile(own, Plan(), own.allocator, staged=False).timeline, graph.setup)
 
 
 @remembered

@@ -12,7 +12,7 @@ from memviz.core.graph import Graph
 from memviz.core.optimizers import FUSED_ADAMW
 from memviz.core.setup import TORCH
 from memviz.core.sharding import FSDP
-from memviz.core.timeline import OPTIMIZER, Timeline
+from memviz.core.timeline import EVALUATION, OPTIMIZER, Timeline
 from memviz.simulation.logits import remark_on_logits
 from memviz.simulation.profile import Profile, simulate
 from memviz.sizing.allowance import Allowance
@@ -22,6 +22,7 @@ from memviz.support.units import MIB, UNLIMITED, format_size
 
 _NOTABLE_SHARE = 0.03
 _LISTED_PARTS = 4
+_PHASES = {OPTIMIZER: "the optimizer's step", EVALUATION: "the evaluation"}
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Verdict:
         parts = sorted(self.parts().items(), key=lambda part: -part[1])[:_LISTED_PARTS]
         listed = (f"{name} {format_size(n)}" for name, n in parts if n > _NOTABLE_SHARE * needed)
         phase = self.iteration.steps.phases[self.iteration.peak_step]
-        when = "the optimizer's step" if phase == OPTIMIZER else f"the {phase} pass"
+        when = _PHASES.get(phase, f"the {phase} pass")
         length = f" of length {graph.length:,}" if graph.length else ""
         cause = (
             f"Batch {graph.batch}{length} takes {format_size(needed)} where there is room for "
@@ -141,11 +142,11 @@ class IterationVerdict(Verdict):
     @property
     def passes_bytes(self) -> int:
         phases = (whole := self.profile.iteration).steps.phases
-        return int(whole.curve[phases.codes != phases.values.index(OPTIMIZER)].max())
+        return int(whole.curve[phases.codes < phases.values.index(OPTIMIZER)].max())
 
     @property
     def peaks_in_the_update(self) -> bool:
-        return self.passes_bytes < self.profile.iteration.allocated_bytes
+        return (whole := self.profile.iteration).steps.phases[whole.peak_step] == OPTIMIZER
 
     def breakdown(self) -> Table:
         return self.iteration.breakdown()

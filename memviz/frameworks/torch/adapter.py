@@ -7,12 +7,15 @@ from typing import Any
 import torch
 
 from memviz.core.graph import Graph
+from memviz.core.optimizers import OwnOptimizers
 from memviz.core.plan import Plan
+from memviz.core.setup import LIGHTNING
 from memviz.core.workload import Workload
 from memviz.frameworks.framework import Framework
 from memviz.frameworks.script.reports import Report
 from memviz.frameworks.torch import planned
 from memviz.frameworks.torch.measure import timing, training
+from memviz.frameworks.torch.model import chunking, variants
 from memviz.frameworks.torch.model.step import ModuleStep
 from memviz.frameworks.torch.model.wrappers import module_and_method
 from memviz.frameworks.torch.script import recording
@@ -39,7 +42,16 @@ class PyTorch(Framework):
                 "Without a GPU, the torch.autocast around this call does not show whether it is "
                 'enabled. Give autocast="float16" or "bfloat16", or call this outside it.'
             )
+        if hasattr(module_and_method(workload.model)[0], "configure_optimizers"):
+            own = None if workload.master_weights else OwnOptimizers()
+            workload = workload.usually(loop=LIGHTNING, optimizer=own)
         return workload.changed(device=workload.device or device, autocast=autocast)
+
+    def varied(self, workload: Workload) -> Workload:
+        return variants.varied(workload)
+
+    def chunk_loss(self, model: Any) -> Any:
+        return chunking.chunk_loss(model)
 
     def trace(self, workload: Workload) -> Graph:
         return tracing.trace(workload)

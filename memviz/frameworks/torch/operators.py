@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from memviz.frameworks.torch import quantized
 from memviz.frameworks.torch.private import FakeTensor, pytree
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh"}
@@ -82,7 +83,7 @@ def _kind(name: str) -> str:
 
 
 def _pinned(namespace: str, name: str) -> str:
-    if namespace != "aten":
+    if namespace not in ("aten", quantized.LIBRARY):
         return "is not one of PyTorch's own operators, and may have side effects"
     if name in ("_cudnn_rnn", "miopen_rnn"):
         return "draws on cuDNN's own random state"
@@ -93,7 +94,7 @@ def _pinned(namespace: str, name: str) -> str:
 
 def why_pinned(traits: Traits) -> str:
     """Why the operator that is running now must not run twice, if it must not."""
-    if not torch.is_grad_enabled():
+    if not (torch.is_grad_enabled() or quantized.is_in_its_function()):
         return "runs without gradients or in a custom function, where not every write is seen"
     return traits.pinned
 
@@ -199,7 +200,8 @@ def generator_of(call: OperatorCall, tensors: list[Any]) -> Any:
 
 def left_custom_function(tensor: Any) -> bool:
     """Such a function may have written to the tensor through a raw pointer."""
-    return isinstance(tensor.grad_fn, BackwardCFunction)
+    node = tensor.grad_fn
+    return isinstance(node, BackwardCFunction) and not quantized.is_its_function(node)
 
 
 def changed_by(call: OperatorCall) -> list[Any]:

@@ -57,6 +57,20 @@ def inner_tensors(tensor: Any) -> dict[str, Any]:
     return {name: getattr(tensor, name) for name in names}
 
 
+def scales_of(weight: Any) -> dict[str, Any]:
+    """By name, those that bitsandbytes keeps beside a weight's bytes."""
+    state, found = getattr(weight, "quant_state", None), {"SCB": getattr(weight, "SCB", None)}
+    for prefix, holder in (("", state), ("nested_", getattr(state, "state2", None))):
+        found |= {prefix + n: getattr(holder, n, None) for n in ("absmax", "code", "offset")}
+    return {name: each for name, each in found.items() if torch.is_tensor(each)}
+
+
+def packed_parts(weight: Any) -> list[Any]:
+    """Of a quantized weight. They may be whole numbers, but choose no model's path."""
+    own = [weight] * (weight.dtype in (torch.uint8, torch.int8))
+    return [*own, *inner_tensors(weight).values(), *scales_of(weight).values()]
+
+
 def is_plain(tensor: Any) -> bool:
     """Whether a storage and a layout are all there is to it."""
     return bool(
@@ -92,8 +106,8 @@ def private_copy(tensor: Any) -> tuple[Any, Layout]:
 class Trusted:
     """The storages from outside a pass that are not copied: a change to one stops the step.
 
-    They are the trainable weights, and large frozen ones that autograd itself has saved. The rest,
-    such as inputs and buffers, may change before backward in an ordinary loop.
+    They are trainable and quantized weights, and large frozen ones that autograd itself has saved.
+    The rest, such as inputs and buffers, may change before backward in an ordinary loop.
     """
 
     def __init__(self, modules: Iterable[Any]) -> None:
@@ -107,6 +121,10 @@ class Trusted:
         for module in modules:
             # A replica of DataParallel keeps its weights under the second name.
             for weight in vars(module).get("_former_parameters", module._parameters).values():
+                for part in () if weight is None or weight.requires_grad else packed_parts(weight):
+                    if address := address_of(part):
+                        self._storages.append(part.untyped_storage())
+                        self._trusted.add(address)
                 if weight is not None and (address := address_of(weight)):
                     self._storages.append(weight.untyped_storage())
                     if weight.requires_grad:

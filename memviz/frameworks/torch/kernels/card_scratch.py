@@ -17,6 +17,7 @@ from memviz.core.graph import Graph
 from memviz.core.step import Variant
 from memviz.core.tensor_types import TensorType
 from memviz.core.topology import NOBODY, Operator, Request, Tensor
+from memviz.frameworks.torch import quantized
 from memviz.frameworks.torch.kernels.card_kernels import CardKernels
 from memviz.frameworks.torch.kernels.kernel_probe import (
     Growing,
@@ -46,7 +47,7 @@ class Sketched(NamedTuple):
 def may_need_scratch(call: OperatorCall) -> bool:
     tensors, operator = tensors_in(call.args), call.operator
     return (
-        operator.namespace == "aten"
+        operator.namespace in ("aten", quantized.LIBRARY)
         and not (torch.Tag.pointwise in operator.tags or call.traits.reads_shape_only)
         and any(isinstance(each, torch.Tensor) and each.is_cuda for each in call.args)
         and all(map(is_plain, tensors))

@@ -32,7 +32,7 @@ class _Scales(QuickMode):
         given = {0, *map(address_of, tensors_in((args, tuple((kwargs or {}).values()))))}
         for made in (each for each in tensors_in(results) if address_of(each) not in given):
             self._live[made.untyped_storage()] = made.untyped_storage().nbytes()
-            self._since_peak += 1
+        self._since_peak += 1
         if (live := sum(self._live.values())) > self.peak:
             self.peak, self._since_peak = live, 0
         if self._since_peak > _SETTLED_AFTER:

@@ -2,7 +2,7 @@
 
 import math
 
-from memviz.core.kinds import PRODUCTS, RECURRENT
+from memviz.core.kinds import PRODUCTS, QUANTIZED_PRODUCTS, RECURRENT
 from memviz.frameworks.sketch import NORMALIZATION_FLOPS
 from memviz.frameworks.torch.operators import OperatorCall, tensors_in
 
@@ -22,6 +22,8 @@ def flops_of(call: OperatorCall) -> int:
         return int(2 * results[0].numel() * left_factor.shape[-1])
     if kind.startswith("linear_cross_entropy"):
         return int(2 * args[0].numel() * len(args[1]))
+    if kind in QUANTIZED_PRODUCTS:
+        return int(2 * results[0].numel() * args[0].shape[-1])
     if kind == "convolution":
         is_transposed = args[6]
         positions = (args[0] if is_transposed else results[0]).numel()

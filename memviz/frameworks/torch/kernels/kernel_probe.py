@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial, reduce
+from importlib import import_module
 from itertools import compress, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from memviz.frameworks import standin
-from memviz.frameworks.torch import private
+from memviz.frameworks.torch import private, quantized
 
 T = TypeVar("T")
 
@@ -148,6 +149,8 @@ def _observed(call: KernelCall, begin: Callable[[], object], read: Callable[[Any
     assert log is not None
     call.apply_settings()
     with suppress(Exception):  # a kernel may raise anything at tensors without values
+        if call.operator.startswith(quantized.LIBRARY):
+            import_module(quantized.LIBRARY)
         operator = reduce(getattr, call.operator.split("."), torch.ops)
         args, kwargs = _made(call.args), dict(_made(call.kwargs))
         log.unknown_call = None

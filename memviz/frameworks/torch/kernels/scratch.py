@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from memviz.core.growth import tile_columns, tile_rows
-from memviz.frameworks.torch import private
+from memviz.frameworks.torch import private, quantized
 from memviz.frameworks.torch.kernels.composites import composite_scratch, is_composite
 from memviz.frameworks.torch.kernels.fakes import is_padded, lstm_gate_bytes
 from memviz.frameworks.torch.operators import OperatorCall, tensors_in
@@ -45,8 +45,9 @@ def scratch_of(call: OperatorCall) -> Phases:
 
 def is_unknown(call: OperatorCall) -> bool:
     """Whether the kernel may take much scratch, for which there is only a guess or no rule."""
-    is_foreign = call.operator.namespace not in ("aten", "prims") and not is_composite(call)
     is_on_a_card = any(each.is_cuda for each in tensors_in(call.args))
+    known = ("aten", "prims", quantized.LIBRARY * is_on_a_card)
+    is_foreign = call.operator.namespace not in known and not is_composite(call)
     return is_foreign or bool((_UNREHEARSED if is_on_a_card else _UNKNOWN).search(call.traits.kind))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from memviz.core.allocator_conf import AllocatorConf
-from memviz.core.optimizers import FUSED_ADAMW
+from memviz.core.setup import LIGHTNING
 from memviz.core.timeline import Use
 from memviz.core.topology import Role
 from memviz.core.workload import Workload
@@ -19,23 +19,16 @@ from memviz.frameworks.recording import Site
 from memviz.frameworks.torch import planned, rehearsal
 from memviz.frameworks.torch.measure.meters import peak_bytes, recorded
 from memviz.frameworks.torch.model.losses import checked_loss
+from memviz.frameworks.torch.model.optimizers import OF_PYTORCH, optimizers_for
 from memviz.frameworks.torch.model.scope import inner_plans_off
 from memviz.frameworks.torch.model.stand_ins import StandIns, real_on
 from memviz.frameworks.torch.model.step import ModuleStep
 from memviz.frameworks.torch.operators import tensors_in, tensors_within
 from memviz.frameworks.torch.trace.tracing import step_for
-from memviz.frameworks.torch.trace.updates import made_by
 from memviz.frameworks.trial import STEP, WORKSPACE, Observation, Trainer, Trial
 from memviz.support.devices import Device
 from memviz.support.errors import DeviceError, UsageError
 
-_OPTIMIZERS: dict[str, Callable[..., Any]] = {
-    "sgd": torch.optim.SGD,
-    "momentum": partial(torch.optim.SGD, momentum=0.9),
-    "adam": partial(torch.optim.Adam, eps=1e-4),  # the usual epsilon is zero in float16
-    "adamw": partial(torch.optim.AdamW, eps=1e-4),
-    FUSED_ADAMW: partial(torch.optim.AdamW, eps=1e-4, fused=True),
-}
 _PARTS = {
     Use.INPUT: "inputs",
     Use.WEIGHT: "weights",
@@ -64,7 +57,7 @@ class ModuleTrainer(Trainer):
         step, workload, plan = self._step, self._workload, self.trial.plan
         if self._device.type == "cuda":
             _clear_the_card(
-                [*step.module.state_dict(keep_vars=True).values(), *step.inputs.tensors.values()]
+                [*step.module.parameters(), *step.module.buffers(), *step.inputs.tensors.values()]
             )
         self._stand_ins = StandIns(step, step.size, real_on(self._device))
         self._until_exit = ExitStack()
@@ -73,14 +66,16 @@ class ModuleTrainer(Trainer):
         self._weights = weights = [each for each in self.model.parameters() if each.requires_grad]
         narrow = (each for each in weights if workload.master_weights and each.itemsize < 4)
         self._masters = {weight: weight.float().detach() for weight in narrow}
-        self._optimizer = self._new_optimizer() if workload.training and weights else None
+        self._optimizers = self._new_optimizers() if workload.training and weights else []
 
     def step(self) -> None:
-        self._clear_gradients()
+        if self._workload.loop != LIGHTNING:
+            self._clear_gradients()
         self._forward_and_backward(keep_output=bool(self._workload.keep_output))
-        if self._optimizer is not None:
+        if self._optimizers:
             torch.nn.utils.clip_grad_value_(self._weights, 1.0)
-            self._optimizer.step()
+        for optimizer in self._optimizers:
+            optimizer.step()
         self._output = None
         self.wait()
 
@@ -98,7 +93,7 @@ class ModuleTrainer(Trainer):
 
     def observe(self) -> Observation:
         """In steps apart, because the profiler slows them. Kernels have their workspaces by now."""
-        if callable(self._workload.optimizer):  # the profiler frees only state that it saw made
+        if self._workload.optimizer not in OF_PYTORCH:  # the profiler frees only what it saw made
             peak_bytes(self.step, self._device)
         self._clear_gradients()
         timeline = recorded(self.step, self.model, self._device, self._step.name, self._resident())
@@ -134,19 +129,21 @@ class ModuleTrainer(Trainer):
     def _forward_and_backward(self, *, keep_output: bool = False) -> None:
         with nullcontext() if self.trial.plan.recomputed else inner_plans_off():
             loss = self.forward(keep_output=keep_output)
+        if self._workload.loop == LIGHTNING:
+            self._clear_gradients()
         if self._workload.training:
             checked_loss(loss).backward()
         self._losses += map(_as_array, tensors_within(loss))
 
-    def _new_optimizer(self) -> Any:
+    def _new_optimizers(self) -> list[Any]:
         """In PyTorch's default implementation, unless a function says otherwise."""
-        if callable(optimizer := self._workload.optimizer):
-            return made_by(optimizer, list(self.model.parameters()))
+        if (optimizer := self._workload.optimizer or "") not in OF_PYTORCH:
+            return optimizers_for(self.model, optimizer)
         weights = [self._masters.get(each, each) for each in self._weights]
-        made = _OPTIMIZERS[str(optimizer)](weights, lr=1e-3)
+        made = OF_PYTORCH[str(optimizer)](weights, lr=1e-3)
         made.register_step_pre_hook(self._to_masters)
         made.register_step_post_hook(self._from_masters)
-        return made
+        return [made]
 
     def _to_masters(self, *_: Any) -> None:
         for weight, master in self._masters.items():
@@ -159,7 +156,7 @@ class ModuleTrainer(Trainer):
 
     def _resident(self) -> dict[int, tuple[int, Site]]:
         """The bytes and meaning of each storage on the device, by its address."""
-        states, named = self._optimizer.state if self._optimizer else {}, []
+        states, named = {w: state for e in self._optimizers for w, state in e.state.items()}, []
         for name, role, tensor in self._stand_ins.entries:
             named.append((name, Use.INPUT if role is Role.INPUT else Use.WEIGHT, tensor))
             if role is Role.PARAMETER:

@@ -84,11 +84,6 @@ def _config(transformers: Any, settings: Any, name: str) -> Any:
                 f"The config of {name} has {key}={count:,}, which is past the limit of "
                 f"{MOST_LAYERS:,}."
             )
-    if settings.get("quantization_config"):
-        raise ModelError(
-            f"{name} has quantized weights, which memviz does not follow. Give the model that it "
-            "was made from, for the figures of that one."
-        )
     if kind not in transformers.CONFIG_MAPPING:
         raise ModelError(
             f"transformers {transformers.__version__} has no model of the type {kind!r}, and "
@@ -97,6 +92,7 @@ def _config(transformers: Any, settings: Any, name: str) -> Any:
         )
     # A kernel that is named here may be fetched from the hub.
     own = {key: each for key, each in settings.items() if "_implementation" not in key}
+    own.pop("quantization_config", None)
     try:
         config = transformers.CONFIG_MAPPING[kind].from_dict(own)
     except Exception as error:

@@ -19,7 +19,7 @@ from memviz.frameworks.torch.model.losses import InLoss, default_loss, follows_b
 from memviz.frameworks.torch.model.modes import autocast
 from memviz.frameworks.torch.model.step import ModuleStep
 from memviz.frameworks.torch.model.undo import objects_put_back
-from memviz.frameworks.torch.storages import dispatches_itself, inner_tensors
+from memviz.frameworks.torch.storages import address_of, dispatches_itself, inner_tensors, scales_of
 
 Maker = Callable[[Any, list[int], Any], Any]
 """Makes the stand-in for a tensor, given the shape and dtype that it is to have."""
@@ -34,6 +34,9 @@ class StandIns:
         self.on_entry: Callable[[str, Role, Any], object] = lambda *_: None
         self._known: dict[int, tuple[Any, Any]] = {}
         self._in_loss = False
+        self._packed = {address_of(e): e for e in step.weights.values() if e.dtype == torch.int8}
+        """An 8-bit layer has a second tensor over its weight's bytes."""
+        self._packed.pop(0, None)
         weights = {id(each): name for name, each in step.weights.items()}
         buffers = {id(each): name for name, each in step.module.named_buffers()}
         for tensor in dict.fromkeys(_in_loading_order(step.module)):
@@ -43,6 +46,7 @@ class StandIns:
                 self._know(tensor, torch.nn.Parameter(self._rebuilt(name, tensor), False))
             else:
                 self._add(name, role, tensor, list(tensor.shape))
+                self._add_scales(name, tensor)
         for name, tensor in step.inputs.tensors.items():
             if id(tensor) not in self._known:
                 self._add(name, Role.INPUT, tensor, step.inputs.shape_at(name, *size))
@@ -53,7 +57,10 @@ class StandIns:
 
     def of(self, tensor: Any) -> Any:
         """Of a tensor that is met only now: a module's attribute, or one that the loss holds."""
-        if id(tensor) not in self._known:
+        if id(tensor) not in self._known and address_of(tensor) in self._packed:
+            with private.without_modes():
+                self._know(tensor, self.of(self._packed[address_of(tensor)]).detach())
+        elif id(tensor) not in self._known:
             shape, given = list(tensor.shape), self.step.inputs
             name, role = "constant", Role.STATISTIC
             if isinstance(tensor, torch.nn.Parameter):
@@ -81,6 +88,13 @@ class StandIns:
         self._know(tensor, made)
         self.entries.append((name, role, made))
         self.on_entry(name, role, made)
+
+    def _add_scales(self, name: str, weight: Any) -> None:
+        """They keep their dtype."""
+        for key, each in scales_of(weight).items():
+            with private.without_modes():
+                self._know(each, made := self._make(each, list(each.shape), each.dtype))
+            self.entries.append((f"{name}.{key}", Role.STATISTIC, made))
 
     def _know(self, tensor: Any, made: Any) -> None:
         self._known[id(tensor)] = tensor, made

@@ -1,5 +1,6 @@
 """What a PyTorch workload comes to: its module, inputs, frozen weights, dtype and device."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -98,6 +99,19 @@ class ModuleStep:
         inputs = given_dtype(list(self.inputs.tensors.values()))
         cast = "" if inputs == self.dtype else inputs
         return Policy(given_dtype(learning), given_dtype(others), self._reduced_dtype, cast)
+
+    @property
+    def packed_parameters(self) -> int:
+        """Two weights of 4 bits share a byte, and a wrapper holds scales beside its weights."""
+
+        def elements(tensor: Any) -> int:
+            return sum(map(elements, inner_tensors(tensor).values())) or int(tensor.numel())
+
+        return sum(
+            math.prod((getattr(each, "quant_state", None) or each).shape) - elements(each)
+            for name, each in self.weights.items()
+            if self.follows_inside(name) or not inner_tensors(each)
+        )
 
     def follows_inside(self, name: str) -> bool:
         """Whether that weight wraps tensors that get stand-ins. It would cast them its own way."""

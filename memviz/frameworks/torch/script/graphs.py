@@ -15,7 +15,7 @@ from msgspec import structs
 
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan
-from memviz.core.setup import Held
+from memviz.core.setup import LIGHTNING, Held
 from memviz.core.sharding import DDP
 from memviz.core.timeline import BACKWARD, FORWARD, OPTIMIZER, Timeline, Use
 from memviz.core.workload import Workload
@@ -122,13 +122,7 @@ def _maker(optimizers: list[Any], module: Any) -> Callable[[list[Any]], Any]:
             made.param_groups += [group | {"params": own}] * bool(own)
         return made
 
-    def make(weights: list[Any]) -> Any:
-        first, *others = (twin(each, weights) for each in optimizers)
-        for other in others:
-            first.register_step_post_hook(lambda *_, other=other: other.step())
-        return first
-
-    return make
+    return lambda weights: [twin(each, weights) for each in optimizers]
 
 
 def within(graph: Graph, timeline: Timeline, last_step: int, plan: Plan | None) -> Graph:
@@ -191,5 +185,5 @@ def _held(graph: Graph, timeline: Timeline, start: int, phases: Any) -> Iterator
     yield Held("the script's other tensors", others)
     yield Held("the rest of the batch", total(grows & ~is_brief) - resident(Use.INPUT), tokens)
     yield Held("the last iteration's results", total(grows & is_brief), tokens, True)
-    if not graph.setup.accumulate:
+    if not graph.setup.accumulate and graph.setup.loop != LIGHTNING:
         yield Held("the last iteration's gradients", total(is_gradient & is_brief), 0, True)

@@ -20,7 +20,7 @@ from memviz.frameworks.torch.model.stand_ins import real_on
 from memviz.frameworks.torch.model.step import ModuleStep
 from memviz.frameworks.torch.operators import Traits, asked, overwritten, tensors_in, traits_of
 from memviz.frameworks.torch.private import FakeTensor, pytree
-from memviz.frameworks.torch.storages import Layout, dispatches_itself, inner_tensors, is_plain
+from memviz.frameworks.torch.storages import Layout, address_of, dispatches_itself, is_plain, packed_parts
 from memviz.frameworks.torch.trace.shortcuts import Shortcuts
 from memviz.support.errors import ModelError
 
@@ -44,7 +44,7 @@ class FakeStep(QuickMode):
         self._most = max(_MOST_ELEMENTS, 2 * tokens)
         named = (*inputs.items(), *step.module.named_buffers())
         self._masks = {id(each) for name, each in named if "mask" in name}
-        self._packed = {id(e) for own in step.weights.values() for e in inner_tensors(own).values()}
+        self._packed = {address_of(e) for own in step.weights.values() for e in packed_parts(own)}
         self._with_scalars, self._given = False, WeakSet[Any]()
         """The storages of stand-ins."""
         self.mode = private.FakeTensorMode(allow_non_fake_inputs=True)
@@ -73,7 +73,7 @@ class FakeStep(QuickMode):
             with self.mode:
                 return self.mode.from_tensor(tensor.detach()).to(self._device, dtype)
         has_values = not tensor.is_meta and tensor.numel()
-        matters = (_is_discrete(tensor) and id(tensor) not in self._packed) or id(
+        matters = (_is_discrete(tensor) and address_of(tensor) not in self._packed) or id(
             tensor
         ) in self._masks
         if has_values and matters and math.prod(shape) <= self._most:

@@ -85,9 +85,14 @@ class Doubts:
                 'default settings, trace it before `fully_shard`, with sharding="fsdp" and cards=. '
                 "For those of yours, open one rank's memory snapshot with `read_snapshot`."
             )
-        is_4_bit = any(getattr(each, "quant_state", None) for each in module.parameters())
-        if getattr(getattr(module, "config", None), "quantization_config", None) and not is_4_bit:
-            yield "it has quantized weights. Trace the model that it was made from."
+        method = getattr(getattr(module, "config", None), "quantization_config", None)
+        method = method.get("quant_method") if type(method) is dict else getattr(method, "quant_method", None)
+        if method and method not in ("bitsandbytes", "torchao"):
+            yield (
+                f"its weights are quantized by {getattr(method, 'value', method)}, whose kernels "
+                "memviz does not follow. Trace the model that it was made from, or give its "
+                "script to `run`."
+            )
         weights = () if self._step.sharded else module.named_parameters()
         dense = ((name, each) for name, each in weights if not self._step.follows_inside(name))
         if wrapping := next((name for name, e in dense if _held_bytes(e) != _own_bytes(e)), ""):

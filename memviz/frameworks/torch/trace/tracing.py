@@ -16,14 +16,14 @@ from msgspec import structs
 
 from memviz.core.graph import Graph
 from memviz.core.growth import Point
-from memviz.core.optimizers import Updates
+from memviz.core.optimizers import Optimizer
 from memviz.core.setup import Setup
 from memviz.core.sharding import FSDP
 from memviz.core.topology import Role
 from memviz.core.versions import CHECKED, release_of, unchecked
 from memviz.core.workload import Workload
 from memviz.frameworks.sketch import Sketch
-from memviz.frameworks.torch import private
+from memviz.frameworks.torch import private, quantized
 from memviz.frameworks.torch.apply.departures import PassRecord
 from memviz.frameworks.torch.growth.probes import Watch
 from memviz.frameworks.torch.growth.sizes import Sizing
@@ -47,7 +47,7 @@ from memviz.frameworks.torch.trace.ledger import Ledger
 from memviz.frameworks.torch.trace.recorder import Recorder
 from memviz.structure.repeats import repeats
 from memviz.support.collector import without_collecting
-from memviz.support.errors import DeviceError, MemvizError, MismatchWarning, ModelError, warn
+from memviz.support.errors import DeviceError, MemvizError, MismatchWarning, ModelError, UsageError, warn
 
 _NEEDS_A_REAL_RUN = (*NEEDS_VALUES, private.HasNoFakeKernel)
 _SIGNS_OF_VALUES = re.compile(
@@ -87,6 +87,7 @@ def trace(workload: Workload) -> Graph:
         dtype=step.dtype,
         allocator="last-use",
         positions=most_positions(step.module),
+        packed_parameters=step.packed_parameters,
         setup=_setup_of(step),
     ).graph(step.module)
     graph = step.scratch.settled(graph) if is_cuda else graph
@@ -97,13 +98,25 @@ def trace(workload: Workload) -> Graph:
     graph = graph if fixed or step.inputs.fixed_batch else with_batch_checked(graph, step)
     graph = _with_sharding(step, fixed_by_its_loss(graph, partial(whole, route.toss)))
     if callable(workload.optimizer) and graph.training:
-        name, traced = _updates(step, graph, workload.optimizer)
+        name, traced, said = _updates(step, graph, workload.optimizer)
         setup = structs.replace(graph.setup, optimizer=name, traced_updates=traced)
-        graph = replace(graph, setup=setup)
+        graph = replace(graph, setup=setup, doubts=graph.doubts + said)
+    if workload.eval_batch or workload.eval_samples:
+        graph = _with_evaluation(graph, workload)
     if own_plan := plan_within(step.module):
         pairs = zip(graph.topology.keys, graph.recomputable, strict=True)
         return replace(graph, own_plan=own_plan.intersection(key for key, may in pairs if may))
     return graph
+
+
+def _with_evaluation(graph: Graph, workload: Workload) -> Graph:
+    if not workload.training:
+        raise UsageError("An evaluation goes with training. For inference alone, give batch=.")
+    batch = workload.eval_batch or graph.batch
+    unused = dict.fromkeys(("eval_batch", "eval_samples", "optimizer", "accumulate"))
+    evaluation = trace(workload.changed(training=False, batch=batch, **unused))
+    setup = structs.replace(graph.setup, eval_batch=batch)
+    return replace(graph, evaluation=evaluation, setup=setup, refusal=graph.refusal or evaluation.refusal)
 
 
 def step_for(workload: Workload) -> ModuleStep:
@@ -189,7 +202,7 @@ def _sketch(
         return _record(stand_ins, fake, twins, Ledger(step, watch), watchers[-1])
 
 
-def _updates(step: ModuleStep, graph: Graph, make: Callable[[Any], Any]) -> tuple[str, Updates]:
+def _updates(step: ModuleStep, graph: Graph, make: Optimizer) -> updates.Traced:
     with _explained(step, "The optimizer"), _standing_in(step, step.size) as (stand_ins, fake):
         weights = {name: stand_ins.of(each) for name, each in step.weights.items()}
         names = {graph.tensors[at].name for at in graph.topology.trained}
@@ -212,7 +225,7 @@ def _record(
 
     with stand_ins.in_place(), noting_wishes():
         pass_over(step.module, twins)
-        recorder = Recorder(step.module, ledger, fakes.KERNELS if fake else {}, doubts)
+        recorder = Recorder(step.module, ledger, fakes.KERNELS | quantized.kernels() if fake else {}, doubts)
         backward = Backward(recorder, accumulate=step.workload.accumulate)
         for entry in stand_ins.entries:
             recorder.declare(*entry)

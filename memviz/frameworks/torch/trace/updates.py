@@ -1,20 +1,25 @@
 """Tracing the real step of an optimizer that the user makes."""
 
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 
-from memviz.core.optimizers import Allocation, Updates
+from memviz.core.optimizers import Allocation, Optimizer, TrainersOptimizer, Updates
 from memviz.frameworks.torch import private
 from memviz.frameworks.torch.kernels.card_scratch import may_need_scratch
 from memviz.frameworks.torch.kernels.kernel_probe import KernelCall
+from memviz.frameworks.torch.model.optimizers import optimizers_for
 from memviz.frameworks.torch.model.step import ModuleStep
 from memviz.frameworks.torch.operators import OperatorCall, tensors_in, traits_of
 from memviz.frameworks.torch.private import FakeTensor, TorchDispatchMode
 from memviz.frameworks.torch.storages import address_of
-from memviz.support.errors import ModelError
+from memviz.support.units import format_size
+
+_LEAST_PAGED = 100_000
+_COMPARISONS = ("gt", "ge", "lt", "le")
 
 
 class _Log(TorchDispatchMode):  # type: ignore[misc]
@@ -30,6 +35,24 @@ class _Log(TorchDispatchMode):  # type: ignore[misc]
         self.kernel_calls: dict[int, KernelCall] = {}
         """By step, those on the card that may need scratch."""
         self._watches: dict[int, Any] = {}
+        self._paged_bytes, self._is_paging, self._has_foreign_kernels = 0, False, False
+        self._last_kind = ""
+
+    def paged(self, weight: Any, dtype: Any = torch.float32) -> Any:
+        """bitsandbytes takes a large weight's state from the driver, past PyTorch's allocator."""
+        self._is_paging = weight.numel() >= _LEAST_PAGED
+        self._paged_bytes += weight.numel() * dtype.itemsize * self._is_paging
+        state, self._is_paging = torch.zeros_like(weight, dtype=dtype), False
+        return state
+
+    def doubts(self, name: str) -> Iterator[str]:
+        if self._paged_bytes:
+            yield (
+                f"{name} keeps {format_size(self._paged_bytes)} more of state outside PyTorch's "
+                "allocator, which is not counted. The driver moves it off a full card, slowly."
+            )
+        if self._has_foreign_kernels and self._device == "cpu":
+            yield f"What the CPU kernels of {name} take for themselves is not counted."
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -37,9 +60,14 @@ class _Log(TorchDispatchMode):  # type: ignore[misc]
         try:
             results = operator(*args, **kwargs or {})
         except private.NeedsAValue:
-            if not args[0].is_floating_point():
-                raise
-            return 1.0  # a norm, which scales the update and takes no memory
+            if args[0].is_floating_point():
+                return 1.0  # a norm, which scales the update and takes no memory
+            if self._last_kind in _COMPARISONS:
+                return True  # of a norm with its limit
+            raise
+        if operator.namespace != "prim":
+            self._last_kind = traits_of(operator).kind
+            self._has_foreign_kernels |= operator.namespace not in ("aten", "profiler")
         given = [address_of(each) for each in tensors_in((args, tuple((kwargs or {}).values())))]
         known = {0, *given, *self._names.keys() & map(address_of, tensors_in(results))}
         fresh = [
@@ -47,7 +75,7 @@ class _Log(TorchDispatchMode):  # type: ignore[misc]
             for e in tensors_in(results)
             if address_of(e) not in known and e.device.type == self._device
         ]
-        if fresh:
+        if fresh and not self._is_paging:
             call = OperatorCall(operator, traits_of(operator), args, kwargs or {}, results)
             if may_need_scratch(call):
                 self.kernel_calls[len(self.steps)] = KernelCall.of(operator, args, call.kwargs)
@@ -68,26 +96,14 @@ class _Log(TorchDispatchMode):  # type: ignore[misc]
         self._names[address], self._watches[row] = weight, weakref.ref(storage, died)
 
 
-def made_by(make: Callable[[Any], Any], parameters: list[Any]) -> Any:
-    optimizer = make(parameters)
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise ModelError(
-            f"The optimizer's function gave a {type(optimizer).__name__}. It must take the "
-            "parameters and return an optimizer, as `lambda p: torch.optim.AdamW(p)` does."
-        )
-    updated = {id(each) for group in optimizer.param_groups for each in group["params"]}
-    if not updated & set(map(id, parameters)):
-        raise ModelError(
-            "The optimizer's function must make a new optimizer from the parameters that it is "
-            "given, as `lambda p: torch.optim.AdamW(p)` does."
-        )
-    return optimizer
+class Traced(NamedTuple):
+    name: str
+    updates: Updates
+    doubts: tuple[str, ...]
 
 
-def traced(
-    make: Callable[[Any], Any], weights: dict[str, Any], trained: list[Any], step: ModuleStep
-) -> tuple[str, Updates]:
-    """The optimizer's name and its first two updates, on the stand-ins of a step."""
+def traced(make: Optimizer, weights: dict[str, Any], trained: list[Any], step: ModuleStep) -> Traced:
+    """The optimizers' first two updates, on the stand-ins of a step."""
     names = {address_of(weight): name for name, weight in weights.items()}
     for weight in trained:
         weight.grad = (
@@ -95,10 +111,14 @@ def traced(
         )
         names[address_of(weight.grad)] = names.get(address_of(weight), "")
     log = _Log(step.device, names)
-    with private.with_fake_foreach(), log:
-        optimizer, counts = made_by(make, list(weights.values())), []
+    with private.with_fake_foreach(), patch.object(torch.cuda, "synchronize"), log:
+        optimizers, counts = optimizers_for(step.module, make), []
+        for each in optimizers:
+            if getattr(each, "is_paged", False) and step.device == "cuda":
+                each.is_paged, each.get_state_buffer = False, log.paged
         for _ in range(2):
-            optimizer.step()
+            for each in optimizers:
+                each.step()
             log.steps.append("end of the update")
             counts.append(len(log.steps))
     allocations = [
@@ -110,4 +130,7 @@ def traced(
         allocations += [
             Allocation(f"{log.steps[at]} scratch", n, at, at + 1) for at, n in found if n
         ]
-    return type(optimizer).__name__, Updates(tuple(log.steps), counts[0], tuple(allocations))
+    kinds = dict.fromkeys(type(each).__name__ for each in optimizers)
+    name = str(make) if isinstance(make, TrainersOptimizer) else " and ".join(kinds)
+    updates = Updates(tuple(log.steps), counts[0], tuple(allocations))
+    return Traced(name, updates, tuple(log.doubts(name)))

@@ -1,0 +1,136 @@
+"""A model as it would be with adapters, quantized weights or a chunked loss, built without data."""
+
+import copy
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from memviz.core.workload import VARIANTS, Workload
+from memviz.frameworks.torch.model import fsdp
+from memviz.frameworks.torch.model.chunking import chunk_loss
+from memviz.frameworks.torch.model.inputs import dtype_named
+from memviz.frameworks.torch.model.libraries import imported
+from memviz.frameworks.torch.model.wrappers import module_and_method, unwrapped
+from memviz.frameworks.torch.operators import tensors_held_by
+from memviz.frameworks.torch.storages import inner_tensors
+from memviz.support.errors import ModelError, UsageError
+from memviz.support.units import parse_count
+
+_NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+"""As in the QLoRA paper."""
+_SETTINGS = {"nf4": _NF4, "int8": {"load_in_8bit": True}}
+
+
+def varied(workload: Workload) -> Workload:
+    """The user's module stays as it is."""
+    module, method = module_and_method(workload.model)
+    module, lora = unwrapped(module), workload.lora
+    name = workload.name or type(module).__name__
+    if fsdp.settings_of(module):
+        raise UsageError(f"{name} is sharded already. Give it before `fully_shard`.")
+    module, dtype = _without_data(module), workload.dtype
+    if hasattr(module, "peft_config") and (workload.quantize or lora):
+        lora, module = lora or module.peft_config[module.active_adapter], module.unload()
+        vars(module).pop("peft_config", None)
+    if dtype and (workload.quantize or lora):  # adapters and scales stay in float32
+        module, dtype = module.to(dtype_named(dtype)), None
+    if workload.quantize:
+        _quantize(module, name, workload.quantize)
+    if workload.chunked_loss:
+        chunk_loss(module)
+    if lora:
+        adapted = _with_adapters(module, lora)
+        module = module if method else adapted  # the adapters are inside it too
+    kind = " in " + workload.quantize if isinstance(workload.quantize, str) else ""
+    name += kind + " with LoRA" * bool(workload.lora)
+    model = getattr(module, method) if method else module
+    changed = workload.changed(model=model, name=workload.given.get("name"), dtype=dtype)
+    return changed.changed(**dict.fromkeys(VARIANTS)).usually(name=name)
+
+
+def _without_data(module: Any) -> Any:
+    """Buffers are shared, since their values may choose the model's path."""
+    memo: dict[int, Any] = {id(each): each for each in module.buffers()}
+    for weight in module.parameters():
+        if type(weight) is torch.nn.Parameter:
+            blank = torch.empty_like(weight, device="meta")
+            memo[id(weight)] = torch.nn.Parameter(blank, weight.requires_grad)
+        else:  # it is quantized already
+            memo |= {id(each): each for each in (weight, *tensors_held_by(vars(weight)))}
+    memo |= {id(e): e for part in module.modules() for e in [vars(part).get("_trainer")]}
+    try:
+        return copy.deepcopy(module, memo)
+    except Exception as error:
+        raise ModelError(f"{type(module).__name__} cannot be copied: {error}.") from error
+
+
+def _quantize(module: Any, name: str, how: str | Mapping[str, Any]) -> None:
+    """`how` may be the `quantization_config` of a checkpoint."""
+    transformers = imported("transformers")
+    if any(each.itemsize < 2 or inner_tensors(each) for each in module.parameters()):
+        raise UsageError(f"{name} is quantized already.")
+    if isinstance(how, str):
+        floats = (each.dtype for each in module.parameters() if each.is_floating_point())
+        how = _SETTINGS[how] | {"bnb_4bit_compute_dtype": next(floats, None)}
+    if (method := how.get("quant_method", "bitsandbytes")) not in _QUANTIZERS:
+        raise ModelError(
+            f"{name} has weights quantized by {method}, whose kernels memviz does not follow. Give "
+            'the model that it was made from; quantize="nf4" then asks for 4 bits.'
+        )
+    is_theirs = isinstance(module, transformers.PreTrainedModel)
+    skipped = transformers.quantizers.base.get_keys_to_not_convert(module) if is_theirs else []
+    _QUANTIZERS[method](module, dict(how), skipped)
+
+
+def _with_bitsandbytes(module: Any, settings: dict[str, Any], skipped: list[str]) -> None:
+    library, transformers = imported("bitsandbytes"), imported("transformers")
+    config = transformers.BitsAndBytesConfig.from_dict(settings)
+    before = dict(module.named_modules())
+    skipped = config.llm_int8_skip_modules or skipped
+    transformers.integrations.replace_with_bnb_linear(module, skipped, config)
+    layers = {path: each for path, each in module.named_modules() if each is not before[path]}
+    if not layers:
+        raise UsageError(f"{type(module).__name__} has no linear layer to quantize.")
+    for path, layer in layers.items():
+        old = before[path]
+        layer.train(old.training)
+        layer.weight.data = torch.empty_like(layer.weight, dtype=old.weight.dtype)
+        layer.weight._quantize("meta")
+        layer.bias = None if old.bias is None else old.bias.requires_grad_(False)
+    bits = 8 if isinstance(layer, library.nn.Linear8bitLt) else 4
+    setattr(module, f"is_loaded_in_{bits}bit", True)  # by which peft chooses its layers
+
+
+def _with_torchao(module: Any, settings: dict[str, Any], skipped: list[str]) -> None:
+    quantize = partial(imported("torchao.quantization").quantize_, module)
+    config = imported("transformers").TorchAoConfig.from_dict(settings)
+    skipped = config.modules_to_not_convert or skipped
+
+    def is_chosen(layer: Any, path: str) -> bool:
+        return isinstance(layer, torch.nn.Linear) and not any(each in path for each in skipped)
+
+    quantize(config.get_apply_tensor_subclass(), is_chosen)
+
+
+_QUANTIZERS = {"bitsandbytes": _with_bitsandbytes, "torchao": _with_torchao}
+
+
+def _with_adapters(module: Any, lora: Any) -> Any:
+    """On the layers that peft chooses for this kind of model, or else on all linear ones."""
+    peft = imported("peft")
+    if not isinstance(lora, peft.PeftConfig):
+        usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+        kind = getattr(getattr(module, "config", None), "model_type", None)
+        is_transposed = any(type(each).__name__ == "Conv1D" for each in module.modules())
+        lora = peft.LoraConfig(
+            r=parse_count(lora, "LoRA's rank"),
+            target_modules=usual.get(kind, "all-linear"),
+            fan_in_fan_out=is_transposed,
+        )
+    try:
+        with torch.device("meta"):
+            return peft.get_peft_model(module, copy.deepcopy(lora))
+    except ValueError as error:
+        raise UsageError(f"peft cannot add these adapters: {str(error).rstrip('.')}.") from None
