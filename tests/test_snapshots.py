@@ -3,6 +3,8 @@
 import gzip
 import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -122,6 +124,54 @@ def test_damage_gives_a_clean_error_or_a_usable_result(tmp_path_factory, dice, v
     else:
         assert timeline.holders()["bytes"].sum() == timeline.allocated_bytes
         assert frame_of(scene_of(timeline)).drawing["peak"] == timeline.reserved_bytes
+
+
+OPENS_EACH = """
+import resource, signal, sys
+from memviz import FileError, read_snapshot
+signal.alarm(60)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+for path in sys.argv[1:]:
+    try:
+        print(read_snapshot(path).name)
+    except FileError:
+        print("refused")
+assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < before + 200_000
+"""
+
+
+def test_what_would_crash_the_unpickler_is_refused(tmp_path):
+    far_memo, doubling = b"r\0\0\0\x02", []
+    for _ in range(60):
+        doubling = [doubling, doubling]
+    refused = [
+        b"})" + b"\x85" * 10**6 + b"Ns",  # a key that overflows the stack as it is hashed
+        b"})" + b"2\x86" * 60 + b"Ns",  # one that is never done
+        b"N" + far_memo,
+        b"\x95" + (3).to_bytes(8, "little") + b"Jabcd\x8c\x09NNNN" + far_memo,  # a cut frame
+        b"\x96" + (1 << 50).to_bytes(8, "little"),
+        b"\x8f" * 2_000_000,
+        b"}" * 33_000_000,
+    ]
+    odd = training().snapshot() | {"allocator_settings": {"PYTORCH_CUDA_ALLOC_CONF": doubling}}
+    contents = [*(b"\x80\x04" + each + b"." for each in refused), pickle.dumps(odd)]
+    paths = [tmp_path / str(number) for number in range(len(contents))]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_bytes(content)
+    child = subprocess.run(
+        [sys.executable, "-c", OPENS_EACH, *paths], capture_output=True, text=True
+    )
+    assert (child.returncode, child.stderr) == (0, "")
+    assert child.stdout.split() == ["refused"] * len(refused) + [paths[-1].name]
+
+
+@pytest.mark.parametrize("protocol", range(2, 6))
+def test_every_protocol_opens(protocol, recorded, tmp_path):
+    """With enough pairs for a frame to end within one."""
+    pools = [(n, n << 40) for n in range(30_000)]
+    more = {"pools": pools, "text": "é" * 70_000, "others": [None, True, 0.5, -1]}
+    (path := tmp_path / "run").write_bytes(pickle.dumps(more | training().snapshot(), protocol))
+    assert mv.read_snapshot(path) == recorded
 
 
 def test_the_example_of_the_zoo_says_that_it_is_a_cpus():

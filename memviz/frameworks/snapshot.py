@@ -92,8 +92,8 @@ def timeline_of(
 def _conf_of(whole: _Snapshot) -> str:
     """The settings that decide how much a request was granted, if they can be read."""
     with suppress(ValueError):
-        text = str(whole.allocator_settings.get("PYTORCH_CUDA_ALLOC_CONF", ""))
-        return AllocatorConf.of_text(text).allocator_conf
+        if type(text := whole.allocator_settings.get("PYTORCH_CUDA_ALLOC_CONF")) is str:
+            return AllocatorConf.of_text(text).allocator_conf
     return ""
 
 
@@ -132,7 +132,7 @@ class Replay:
             self._conf, self._stacks = _conf_of(whole), Stacks()
             self._has_stacks = any(event.frames for event in events)
             self._resume(*self._start_of(segments, events), known)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeError) as error:
             raise SnapshotError(
                 f"is no PyTorch memory snapshot, or a damaged one: {error}"
             ) from None
