@@ -3,6 +3,7 @@
 import gzip
 import os
 import pickle
+import re
 import subprocess
 import sys
 
@@ -14,7 +15,8 @@ from test_caching_allocator import MIB, REQUESTS
 from test_saved_files import DAMAGE, places
 
 import memviz as mv
-from memviz.frameworks import snapshot as reader
+from memviz.core.timeline import Use
+from memviz.frameworks import snapshot_parts as reader
 from memviz.views.frames import frame_of
 from memviz.views.scene import scene_of
 
@@ -70,6 +72,57 @@ def test_a_run_out_of_memory_shows_its_released_cache_and_its_last_request(tmp_p
     assert timeline.steps.name(3) == "out of memory for 1.00 GiB"
 
 
+def ran_out(run, mib=96, line=9):
+    oom = {"action": "oom", "size": mib * MIB, "device_free": 3 * MIB, "frames": forward(line)}
+    run.events.append(oom)
+    return run
+
+
+def test_every_view_begins_with_the_failure_and_the_verdict(tmp_path):
+    run = training()
+    run.allocate(140 * MIB, forward(7))
+    path = dumped(ran_out(run).snapshot(), tmp_path / "oom")
+    mv.read_snapshot(path, capacity="200MiB").save(tmp_path / "oom.json")
+    timeline = mv.Timeline.load(tmp_path / "oom.json")
+    failure, verdict = timeline.findings()
+    assert failure.startswith("Out of memory in forward at net.py:9 forward: add: it asked for 96")
+    assert "260.0 MiB at once, which is 60.00 MiB too much" in verdict
+    assert timeline.holder_groups()[0][1:] == (Use.KEPT, 1, 140 * MIB)
+    assert repr(timeline).startswith(f"{failure}\n{verdict}\n")
+    for subject, capacity in ((timeline, None), (mv.read_snapshot(path), "200MiB")):
+        ax = mv.plot.timeline(subject, capacity=capacity)
+        assert ax.get_title("left") == f"{failure}\n{verdict}"
+        frame = mv.explore(subject, capacity=capacity).canvas.frame
+        assert re.findall(">([^<]+)<", frame["above"])[:2] == [failure, verdict]
+        assert (frame["room"], frame["fits"]) == (200 * MIB, False)
+    assert mv.explore(timeline, capacity="A100-80GB").canvas.frame["fits"] is None
+
+
+def test_of_many_failures_the_last_is_told_and_survival_is_no_fit(tmp_path):
+    run = training()
+    for line in range(150):
+        ran_out(run, 9000, line).allocate(1)
+    timeline = mv.read_snapshot(dumped(run.snapshot(), tmp_path / "oom"), capacity="1GiB")
+    assert re.match(r".*net.py:149 .* last of 150 .* went on", repr(timeline))
+    assert (len(timeline.failures), timeline.verdict.fits) == (100, None)
+    with pytest.raises(mv.FileError, match=r"no memory in use.* asked for 96"):
+        mv.read_snapshot(dumped(ran_out(Run()).snapshot(), tmp_path / "first"))
+
+
+@pytest.mark.parametrize("has_events", [False, True])
+def test_pytorch_2_0_has_its_stacks_in_the_history_of_blocks(has_events, tmp_path):
+    """By default its events have none. A free block remembers the tensors that it has held."""
+    run = Run()
+    run.allocate(8 * MIB), run.allocate(4 * MIB)
+    snapshot = run.snapshot(0 if has_events else 99)
+    for line, block in enumerate(snapshot["segments"][0]["blocks"]):
+        block.pop("frames", None)
+        block["history"] = [{"addr": 0, "real_size": 1, "frames": forward(n)} for n in (line, 99)]
+    timeline = mv.read_snapshot(dumped(snapshot, tmp_path / "old"), capacity="1GiB")
+    assert list(timeline.holders()["tensor"]) == [f"net.py:{n} forward: add" for n in (1, 3)]
+    assert timeline.verdict.fits is (has_events or None)
+
+
 def test_a_tensor_may_span_the_pages_of_an_expandable_segment(tmp_path):
     actions = [("segment_map", 0, 20), ("alloc", 0, 15), ("segment_map", 20, 20), ("alloc", 15, 24)]
     events = [{"action": a, "addr": at * MIB, "size": mib * MIB} for a, at, mib in actions]
@@ -112,13 +165,13 @@ def test_the_limits_are_stated(tmp_path, monkeypatch):
 @settings(max_examples=300)
 @given(st.randoms(use_true_random=True), DAMAGE, st.booleans())
 def test_damage_gives_a_clean_error_or_a_usable_result(tmp_path_factory, dice, value, is_cut):
-    snapshot = pickle.loads(pickle.dumps(training().snapshot(since=3)))
+    snapshot = pickle.loads(pickle.dumps(ran_out(training()).snapshot(since=3)))
     parent, key = dice.choice(list(places(snapshot)))
     parent[key] = value
     content, path = pickle.dumps(snapshot), tmp_path_factory.getbasetemp() / "damaged"
     path.write_bytes(content[: dice.randrange(len(content))] if is_cut else content)
     try:
-        timeline = mv.read_snapshot(path)
+        timeline = mv.read_snapshot(path, capacity="150MiB")
     except mv.FileError as error:
         assert str(error).endswith(".")
     else:

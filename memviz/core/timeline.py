@@ -10,6 +10,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from msgspec import Struct, structs
 
+from memviz.core.allocator_conf import AllocatorConf, tuning_of
+from memviz.core.failures import Failure, SnapshotVerdict
 from memviz.core.formats import encoded, open_record, save_record
 from memviz.core.topology import NOBODY, Integers
 from memviz.support.errors import FileError
@@ -178,6 +180,14 @@ class Blocks(Struct, frozen=True):
         return len(self.nbytes)
 
 
+class Asked(Struct, frozen=True):
+    """For each buffer of a snapshot, its request before any rounding. Streams count from 0."""
+
+    nbytes: Integers
+    streams: Integers
+    allocator: AllocatorConf
+
+
 class Holder(NamedTuple):
     """Buffers that are alike, and alive at the peak."""
 
@@ -219,12 +229,21 @@ class Timeline:
     blocks: Blocks
     reserved_bytes: int
     """The most that the allocator takes from the device."""
+    asked: Asked | None = None
+    failures: tuple[Failure, ...] = ()
+    verdict: SnapshotVerdict | None = None
+    """Only a snapshot has these three. A Run has its own words for them."""
 
     def __repr__(self) -> str:
-        return (
+        figures = (
             f"<Timeline of {self.name}, {self.origin.label}: {self.figures_text}, "
-            f"{len(self.buffers):,} buffers over {len(self.steps):,} steps>\n{self.origin.assumed}"
-        ).rstrip()
+            f"{len(self.buffers):,} buffers over {len(self.steps):,} steps>"
+        )
+        return "\n".join([*self.findings(), figures, self.origin.assumed]).rstrip()
+
+    def findings(self) -> list[str]:
+        """What every view says first: the last request that failed, and the verdict."""
+        return [*map(str, self.failures[-1:]), *([self.verdict.words] if self.verdict else [])]
 
     @property
     def figures_text(self) -> str:
@@ -367,4 +386,17 @@ class Timeline:
         fits = np.all(buffers.offsets + buffers.nbytes <= blocks.nbytes[buffers.blocks])
         if not (fits and 0 < self.allocated_bytes <= self.reserved_bytes <= 2 * MOST_BYTES):
             return "its buffers do not fit in its memory"
-        return ""
+        return self._fault_in_requests(self.asked) if self.asked else ""
+
+    def _fault_in_requests(self, asked: Asked) -> str:
+        """The allocator's model trusts them."""
+        try:
+            tuning_of(asked.allocator.allocator_conf)
+        except ValueError as error:
+            return str(error)
+        agree = (
+            len(asked.nbytes) == len(asked.streams) == len(self.buffers)
+            and np.all((asked.nbytes >= 0) & (asked.nbytes <= self.buffers.nbytes))
+            and all(0 <= each.step < len(self.steps) for each in self.failures)
+        )
+        return "" if agree else "its requests do not match its buffers"

@@ -10,7 +10,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 
+from memviz.core.failures import Failure
 from memviz.core.timeline import (
     BACKWARD,
     EVALUATION,
@@ -138,6 +140,16 @@ class Recording:
             if reserved_bytes
             else replace(timeline, reserved_bytes=timeline.allocated_bytes)
         )
+
+
+def with_failures(timeline: Timeline, failures: tuple[Failure, ...]) -> Timeline:
+    """What a forward pass held when it was cut short is taken to be kept for backward."""
+    buffers, phases = timeline.buffers, timeline.steps.phases
+    runs, roles = np.cumsum(np.diff(phases.codes, prepend=0) != 0), buffers.roles.copy()
+    for step in (each.step for each in failures if phases[each.step] == FORWARD):
+        was_held = (buffers.ends == step + 1) & (runs[buffers.starts] == runs[step])
+        roles[was_held & np.isin(roles, (Use.SHORT_LIVED, Use.OTHER))] = Use.KEPT
+    return replace(timeline, buffers=structs.replace(buffers, roles=roles), failures=failures)
 
 
 def _roles(phases: Coded[str], starts: Integers, ends: Integers) -> Integers:

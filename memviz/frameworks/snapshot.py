@@ -5,29 +5,33 @@ missing, so the state at the start is found by undoing them.
 """
 
 from bisect import bisect_right, insort
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
+from itertools import count
+from operator import sub
+from typing import Any
 
 import msgspec
+import numpy as np
 
 from memviz.core.allocator_conf import AllocatorConf
-from memviz.core.timeline import Timeline
-from memviz.frameworks.recording import BEFORE, GAP, Recording, Site
+from memviz.core.failures import EXPANDABLE, Failure
+from memviz.core.timeline import Asked, Timeline
+from memviz.frameworks.recording import BEFORE, GAP, Recording, Site, with_failures
+from memviz.frameworks.snapshot_parts import Event, Piece, Segment, SnapshotError, parts_of
 from memviz.frameworks.stacks import Stacks
 from memviz.iteration.caching import granted
 from memviz.support.units import MIB, format_size
 
-MOST_EVENTS = 4_000_000
 OUT_OF_MEMORY = "out of memory"
-
-Address = Annotated[int, msgspec.Meta(ge=0)]
-Bytes = Annotated[int, msgspec.Meta(ge=0, le=1 << 42)]
 
 _STAND_IN_ADDRESSES = 1 << 52
 """No real card has any as high, so a snapshot shows by itself that it was rehearsed."""
+_MOST_FAILURES = 100
+"""Each takes a look at every buffer, so only the last are explained."""
 _EARLIER = Site("made before the recording")
+_LARGEST_SMALL = MIB
 _SLACK = MIB + 512
 """A buffer may be so much larger than its request."""
 _RESERVES = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
@@ -35,39 +39,8 @@ _RESERVES = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_
 
 _Taken = dict[int, tuple[int, bool]]
 """By address: the bytes of a stretch, and whether it is expandable."""
-_Live = dict[int, tuple[int, Site]]
-
-
-class SnapshotError(Exception):
-    """Worded to follow the file's name."""
-
-
-class _Piece(msgspec.Struct):
-    size: Bytes
-    state: str
-    frames: Any = ()
-
-
-class _Segment(msgspec.Struct):
-    address: Address
-    total_size: Bytes
-    blocks: list[Any]
-    device: int = 0
-    is_expandable: bool = False
-
-
-class _Event(msgspec.Struct, gc=False):
-    action: str
-    size: Bytes = 0
-    addr: Address = 0
-    frames: Any = ()
-    user_metadata: Any = ""
-
-
-class _Snapshot(msgspec.Struct):
-    segments: list[Any]
-    device_traces: list[Any] = []
-    allocator_settings: dict[str, Any] = {}
+_Live = dict[int, tuple[int, Site, int]]
+"""By address: the bytes of a buffer, what made it, and its stream."""
 
 
 @dataclass
@@ -78,6 +51,8 @@ class _Stretch:
     end: int
     is_expandable: bool
     live: list[int] = field(default_factory=list)
+    pool: tuple[int, bool] | None = None
+    """The stream of its requests, and whether they are small."""
 
 
 def timeline_of(
@@ -89,28 +64,13 @@ def timeline_of(
     return replay.timeline(name)
 
 
-def _conf_of(whole: _Snapshot) -> str:
-    """The settings that decide how much a request was granted, if they can be read."""
-    with suppress(ValueError):
-        if type(text := whole.allocator_settings.get("PYTORCH_CUDA_ALLOC_CONF")) is str:
-            return AllocatorConf.of_text(text).allocator_conf
-    return ""
-
-
-def _of_device(whole: _Snapshot, device: int | None) -> tuple[list[_Segment], list[_Event]]:
-    traces = [each if type(each) is list else [] for each in whole.device_traces]
-    listed = (each.get("blocks") for each in whole.segments if type(each) is dict)
-    pieces = sum(len(each) for each in listed if type(each) is list)
-    if pieces + max(map(len, traces), default=0) > MOST_EVENTS:
-        raise SnapshotError(f"has more than the limit of {MOST_EVENTS:,} events and blocks")
-    segments = msgspec.convert(whole.segments, list[_Segment])
-    busy = {each.device: 0 for each in segments} | {at: len(t) for at, t in enumerate(traces) if t}
-    device = max(busy, key=busy.__getitem__, default=0) if device is None else device
-    if device not in busy:
-        others = f", only for {', '.join(f'cuda:{each}' for each in busy)}" if busy else ""
-        raise SnapshotError(f"has no memory for cuda:{device}{others}")
-    events = msgspec.convert(traces[device] if busy[device] else [], list[_Event])
-    return [each for each in segments if each.device == device], events
+def whole_timeline_of(snapshot: Any, name: str, device: int | None) -> Timeline:
+    """With its requests and those that failed."""
+    replay = Replay()
+    replay.play(snapshot, device, {})
+    if replay.recording.is_empty and replay.failures:
+        raise SnapshotError(f"shows no memory in use. {replay.failures[-1]}".removesuffix("."))
+    return replay.timeline(name, with_requests=True)
 
 
 class Replay:
@@ -122,41 +82,52 @@ class Replay:
         self._site_of, self._conf, self._stacks, self._has_stacks = site_of, "", Stacks(), False
         self._stretches: dict[int, _Stretch] = {}
         self._addresses: list[int] = []
-        self._is_rehearsed = False
+        self._is_rehearsed = self._expands = self._can_expand = False
+        self._requests: list[tuple[int, int]] = []
+        """For each buffer, the bytes that were asked for and the stream."""
+        self._streams: defaultdict[int, int] = defaultdict(count().__next__)
+        """A number for each of CUDA's handles."""
+        self.failures: list[Failure] = []
 
     def play(self, snapshot: Any, device: int | None, known: Mapping[int, Site]) -> None:
         try:
-            parts = {"segments": snapshot} if type(snapshot) is list else snapshot
-            whole = msgspec.convert(parts, _Snapshot)
-            segments, events = _of_device(whole, device)
-            self._conf, self._stacks = _conf_of(whole), Stacks()
-            self._has_stacks = any(event.frames for event in events)
-            self._resume(*self._start_of(segments, events), known)
+            segments, events, self._conf = parts_of(snapshot, device)
+            self._stacks, self._has_stacks = Stacks(), any(event.frames for event in events)
+            self._can_expand = all(each.is_expandable is not None for each in segments)
+            final = self._final_pieces(segments)
+            self._resume(*self._start_of(segments, events, dict(final)), known)
         except (msgspec.ValidationError, UnicodeError) as error:
             raise SnapshotError(
                 f"is no PyTorch memory snapshot, or a damaged one: {error}"
             ) from None
         changes = (_RESERVES.get(event.action, 0) * event.size for event in events)
         self._follow(events, sum(each.total_size for each in segments) - sum(changes))
+        if not (self._has_stacks or self._site_of):  # as PyTorch 2.0 records by default
+            self.recording.rename({at: s for at, (_, s, _) in final.items() if s != _EARLIER})
 
-    def timeline(self, name: str) -> Timeline:
+    def timeline(self, name: str, *, with_requests: bool = False) -> Timeline:
         if self.recording.is_empty:
             raise SnapshotError("shows no memory in use. Dump it while the model is on the card")
         timeline = self.recording.timeline(name, "cuda", self.most_reserved)
         origin = msgspec.structs.replace(timeline.origin, rehearsed=self._is_rehearsed)
+        if with_requests:
+            nbytes, streams = np.array(self._requests, dtype=np.int64).T
+            asked = Asked(nbytes, streams, AllocatorConf(self._expands, self._conf))
+            timeline = with_failures(replace(timeline, asked=asked), tuple(self.failures))
         if fault := timeline.fault():
             raise SnapshotError(f"is a damaged snapshot: {fault}")
         return replace(timeline, origin=origin)
 
-    def _start_of(self, segments: list[_Segment], events: list[_Event]) -> tuple[_Taken, _Live]:
+    def _start_of(
+        self, segments: list[Segment], events: list[Event], live: _Live
+    ) -> tuple[_Taken, _Live]:
         taken = {each.address: each.total_size for each in segments if not each.is_expandable}
-        live = self._final_pieces(segments)
         for event in reversed(events):
             match event.action:
                 case "alloc":
                     live.pop(event.addr, None)
                 case "free_completed":
-                    live[event.addr] = event.size, _EARLIER
+                    live[event.addr] = event.size, _EARLIER, event.stream
                 case "segment_alloc":
                     taken.pop(event.addr, None)
                 case "segment_free":
@@ -184,10 +155,11 @@ class Replay:
                 self._take(address, nbytes, is_expandable=is_expandable)
         for at in new:
             site = before[at][1] if at in same else known.get(at, live[at][1])
-            self._allocate(at, live[at][0], site)
+            self._allocate(at, live[at][0], site, live[at][2])
 
-    def _follow(self, events: list[_Event], reserved: int) -> None:
-        most, phase, pending = reserved, BEFORE, list[_Event]()
+    def _follow(self, events: list[Event], reserved: int) -> None:
+        most, phase, pending = reserved, BEFORE, list[Event]()
+        left, number = Counter(event.action for event in events), 0
         for event in events:
             reserved += _RESERVES.get(event.action, 0) * event.size
             most = max(most, reserved)
@@ -196,8 +168,8 @@ class Replay:
                     self.recording.step(site := self._site(event))
                     while pending:
                         self._take(pending[-1].addr, pending.pop().size)
-                    self._allocate(event.addr, event.size, site)
-                    phase = site.phase
+                    self._allocate(event.addr, event.size, site, event.stream)
+                    phase, left["alloc"] = site.phase, left["alloc"] - 1
                 case "free_completed":
                     self._free(event.addr)
                 case "segment_alloc":
@@ -208,27 +180,56 @@ class Replay:
                     self.recording.step(
                         Site(f"{OUT_OF_MEMORY} for {format_size(event.size)}", phase)
                     )
+                    if (number := number + 1) > left["oom"] - _MOST_FAILURES:
+                        self.failures.append(self._failure(event, number, reserved, left["alloc"]))
         self.most_reserved = max(self.most_reserved, most)
 
-    def _final_pieces(self, segments: list[_Segment]) -> _Live:
+    def _failure(self, event: Event, number: int, reserved: int, later: int) -> Failure:
+        live, own, site = self.recording.live(), list[int](), self._site(event)
+        for address, stretch in self._stretches.items():
+            if stretch.pool == (event.stream, event.size <= _LARGEST_SMALL):
+                starts = sorted(live.keys() & stretch.live)
+                ends = [address, *(at + live[at][0] for at in starts)]
+                own += map(sub, [*starts, stretch.end], ends)
+        own = [each for each in own if each < event.size]  # a larger one is a CUDA graph's
+        allocated = sum(nbytes for nbytes, _ in live.values())
+        idle = max(reserved - allocated, 0)
+        setting = EXPANDABLE if self._can_expand else "max_split_size_mb:128"
+        return Failure(
+            number=number,
+            step=len(self.recording) - 1,
+            where=" at ".join(dict.fromkeys((site.phase, site.name))) if site.phase else "",
+            stream=self._streams[event.stream],
+            asked_bytes=event.size,
+            allocated_bytes=allocated,
+            card_free_bytes=event.device_free,
+            idle_bytes=idle,
+            elsewhere_bytes=0 if self._expands else max(idle - sum(own), 0),
+            largest_piece_bytes=None if self._expands else max([0, *own]),
+            setting="" if self._expands else setting,
+            later_allocations=later,
+        )
+
+    def _final_pieces(self, segments: list[Segment]) -> _Live:
         live = {}
         for segment in segments:
             address = segment.address
-            for piece in msgspec.convert(segment.blocks, list[_Piece]):
+            for piece in msgspec.convert(segment.blocks, list[Piece]):
                 if piece.state != "inactive":
-                    live[address] = piece.size, self._earlier(piece.frames)
+                    live[address] = piece.size, self._earlier(piece), segment.stream
                 address += piece.size
         return live
 
-    def _site(self, event: _Event) -> Site:
+    def _site(self, event: Event) -> Site:
         if self._site_of:
             return self._site_of(event.frames, event.user_metadata)
         if not self._has_stacks:
             return Site("no stack was recorded", "")
         return self._stacks.site(event.frames if type(event.frames) is list else ())
 
-    def _earlier(self, frames: Any) -> Site:
+    def _earlier(self, piece: Piece) -> Site:
         """The final state may know what made it."""
+        frames = piece.history[0].frames if piece.history else piece.frames
         site = self._stacks.site(frames) if type(frames) is list else _EARLIER
         return _EARLIER if site.name == site.phase else site
 
@@ -236,6 +237,7 @@ class Replay:
         if address not in self._stretches:
             insort(self._addresses, address)
         self._is_rehearsed |= address >= _STAND_IN_ADDRESSES
+        self._expands |= is_expandable
         block = self.recording.take_block(nbytes)
         self._stretches[address] = _Stretch(block, address + nbytes, is_expandable)
 
@@ -245,12 +247,14 @@ class Replay:
             raise SnapshotError("is a damaged snapshot: a tensor lies outside every segment")
         return self._addresses[at], self._stretches[self._addresses[at]]
 
-    def _allocate(self, address: int, requested: int, site: Site) -> None:
+    def _allocate(self, address: int, requested: int, site: Site, stream: int) -> None:
         """Events give the request. What it was granted follows from the free piece that it met."""
         start, stretch = self._around(address)
         at = bisect_right(stretch.live, address)
         free = (stretch.live[at] if at < len(stretch.live) else stretch.end) - address
         stretch.live.insert(at, address)
+        stretch.pool = stream, requested <= _LARGEST_SMALL
+        self._requests.append((requested, self._streams[stream]))
         nbytes = granted(requested, free, is_expandable=stretch.is_expandable, conf=self._conf)
         self.recording.allocate(site, address, nbytes, stretch.block, address - start)
 

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from memviz.core.timeline import Timeline
-from memviz.frameworks.snapshot import MOST_EVENTS, SnapshotError, timeline_of
+from memviz.frameworks.snapshot import whole_timeline_of
+from memviz.frameworks.snapshot_parts import MOST_EVENTS, SnapshotError
+from memviz.sizing.recorded import judged
 from memviz.support.errors import FileError
 from memviz.support.files import PICKLE_START, FilePath, read_bytes
-from memviz.support.units import MIB, card_index
+from memviz.support.units import MIB, Size, card_index
 
 MOST_SNAPSHOT_BYTES = 1024 * MIB
 
@@ -50,17 +52,23 @@ class _PlainData(pickle.Unpickler):
         )
 
 
-def read_snapshot(path: FilePath, device: int | str | None = None) -> Timeline:
+def read_snapshot(
+    path: FilePath, device: int | str | None = None, *, capacity: Size | None = None
+) -> Timeline:
     """Open what `torch.cuda.memory._dump_snapshot` wrote. It needs no PyTorch and runs no code.
 
-    `device` chooses among several cards. By default it is the one with most events.
+    `device` chooses among several cards. By default it is the one with most events. With a
+    `capacity`, a size or a card's name, the timeline has a `verdict`.
     """
     index = device if device is None or isinstance(device, int) else card_index(str(device))
     try:
         snapshot = _unpickled(read_bytes(path, MOST_SNAPSHOT_BYTES, expected=PICKLE_START))
-        return timeline_of(snapshot, Path(Path(path).name.removesuffix(".gz")).stem, index)
+        timeline = whole_timeline_of(
+            snapshot, Path(Path(path).name.removesuffix(".gz")).stem, index
+        )
     except SnapshotError as error:
         raise FileError(f"{path} {error}.") from None
+    return judged(timeline, capacity)
 
 
 def _unpickled(content: bytes) -> Any:

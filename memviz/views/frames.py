@@ -42,6 +42,8 @@ def frame_of(scene: Scene, *, editable: bool = False, preview: bool = False) -> 
         "preview": preview,
         "room": scene.room,
         "roomLabel": scene.room_label,
+        "fits": scene.fits,
+        "failures": [each.step for each in timeline.failures],
         "pinnedLabel": scene.pinned_label,
         "stages": [band._asdict() for band in geometry.stage_bands(timeline)],
         "phases": [band._asdict() for band in geometry.phase_bands(timeline)],

@@ -9,6 +9,7 @@ from memviz.core.step import remembered
 from memviz.core.timeline import Timeline
 from memviz.simulation.profile import Profile, simulate
 from memviz.sizing.capacity import Capacity
+from memviz.sizing.recorded import judged
 from memviz.sizing.verdicts import IterationVerdict, Verdict
 from memviz.support.errors import require_choice
 from memviz.support.units import Size, format_size
@@ -42,6 +43,13 @@ class Scene:
             return ""
         return f"{self.capacity.label}: room for {format_size(max(self.room, 0))}"
 
+    @property
+    def fits(self) -> bool | None:
+        """For the colour of the card's line."""
+        if verdict := self.timeline.verdict:
+            return verdict.fits
+        return None if self.room is None else self.timeline.reserved_bytes <= self.room
+
     @cached_property
     def height(self) -> int:
         shown = self.timeline
@@ -68,9 +76,11 @@ def scene_of(
     require_choice("view", view, VIEWS)
     limit = None if capacity is None else Capacity.of(capacity)
     if not isinstance(subject, Planned):
+        timeline = judged(timeline_of(subject), capacity)
+        limit = Capacity.of(timeline.verdict.capacity) if timeline.verdict else limit
         room = limit.room(IterationVerdict) if limit else None
         front = None if pinned is None else timeline_of(pinned)
-        return Scene(timeline_of(subject), view, pinned=front, room=room, capacity=limit)
+        return Scene(timeline, view, pinned=front, room=room, capacity=limit)
 
     profile = _as_assumed(profile_of(subject), limit)
     verdict = limit.verdict(profile) if limit else None

@@ -20,6 +20,7 @@ from memviz.planning.placement import edit_plan, sliders_of, stage_plan
 from memviz.planning.search import STRATEGY
 from memviz.simulation.profile import Profile, simulate
 from memviz.sizing.capacity import Capacity
+from memviz.sizing.recorded import judged
 from memviz.sizing.sweep import usual_thresholds
 from memviz.structure.repeats import parts
 from memviz.structure.stages import stages
@@ -42,11 +43,12 @@ class Inspection:
         self.summary = summary
         """Of the run that it comes from."""
         self.subject, self.capacity, self.name = timeline, capacity, timeline.name
+        self._judged = judged(timeline, capacity)  # once, and not at every zoom
         self.set_look(Look())
 
     def set_look(self, look: Look) -> None:
         self.look = look
-        self.scene = scene_of(self.subject, **self.drawn_with())
+        self.scene = scene_of(self._judged, **self.drawn_with())
 
     def drawn_with(self) -> dict[str, Any]:
         return {"view": self.look.view, "capacity": self.capacity}

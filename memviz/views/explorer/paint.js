@@ -182,6 +182,8 @@ function paint(canvas, scene) {
   axes();
   bands(frame.phases, 8, theme.ink);
   bands(frame.stages, 25, theme.muted);
+  const failed = x(frame.failures.at(-1) + 0.5);
+  if (area.left <= failed && failed <= right) text("out of memory", failed, 28, theme.bad, "right");
   pen.beginPath();
   pen.rect(area.left, area.top, area.width, area.height);
   pen.clip();
@@ -211,11 +213,12 @@ function paint(canvas, scene) {
     pen.stroke();
   }
 
+  for (const step of frame.failures) line(x(step + 0.5), area.top, x(step + 0.5), floor, theme.bad, [4, 2]);
   line(x(frame.peakStep + 0.5), y(frame.peak), x(frame.peakStep + 0.5), floor, theme.ink, [1, 3]);
-  level(frame.peak, `${frame.peakLabel} ${formatSize(frame.peak)}`, theme.ink, [5, 3], "right");
   if (frame.room !== null) {
-    const colour = frame.peak <= frame.room ? theme.good : theme.bad;
+    const colour = frame.fits === null ? theme.muted : frame.fits ? theme.good : theme.bad;
     level(frame.room, frame.roomLabel, colour, [], "left");
   }
+  level(frame.peak, `${frame.peakLabel} ${formatSize(frame.peak)}`, theme.ink, [5, 3], "right");
   return { ...raster, area };
 }

@@ -83,7 +83,11 @@ def _summary(exploration: Exploration) -> str:
 
 def _timeline_summary(timeline: Timeline) -> str:
     figures = [*_of_iteration(timeline), ("", f"{len(timeline.buffers):,}", "buffers")]
-    return _headline(f"{timeline.name}: {timeline.origin.label}", figures)
+    said = [text(str(each), "memviz-finding memviz-bad") for each in timeline.failures[-1:]]
+    if verdict := timeline.verdict:
+        css = {True: "memviz-good", False: "memviz-bad", None: ""}[verdict.fits]
+        said.append(text(verdict.words, f"memviz-finding {css}"))
+    return "".join(said) + _headline(f"{timeline.name}: {timeline.origin.label}", figures)
 
 
 def _of_iteration(timeline: Timeline) -> list[Figure]:

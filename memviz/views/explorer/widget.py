@@ -59,6 +59,7 @@ def explore(
     """Sliders and a timeline for a graph, a profile, a fit, or anything that `trace` takes.
 
     A `Timeline`, such as a snapshot, has no plan to change, and so comes without the sliders.
+    A `capacity` gives a snapshot its verdict.
     A `Run`, or its file, gives both: the sliders for its step, and its own timeline.
 
     Its buttons save to `folder`. Only a model, or a graph of the zoo, can be measured from it.

@@ -22,18 +22,27 @@ from memviz.views.plot.style import FAINT, MUTED
 _LONGEST_LABEL = 36
 """Characters in a line."""
 SIZE = (WIDTHS["two"], 2.7)
-_TITLE_GAP = 0.07
+_TITLE_GAP, _PARAGRAPH_INCHES = 0.07, 0.3
 
 NUMBERS: WeakKeyDictionary[Axes, pd.DataFrame] = WeakKeyDictionary()
 """What each Axes shows, for the CSV that is saved beside it."""
 _LEGENDS: WeakKeyDictionary[Axes, list[str]] = WeakKeyDictionary()
 
 
-def axes_for(ax: Axes | None, numbers: pd.DataFrame, size: tuple[float, float] = SIZE) -> Axes:
+def axes_for(
+    ax: Axes | None,
+    numbers: pd.DataFrame,
+    size: tuple[float, float] = SIZE,
+    above: Sequence[str] = (),
+) -> Axes:
+    """`above` are paragraphs for its title."""
     if ax is None:
         from matplotlib import pyplot  # only here, since importing it picks a backend
 
+        size = size[0], size[1] + _PARAGRAPH_INCHES * len(above)
         ax = pyplot.figure(figsize=size, dpi=120, layout="constrained").add_subplot()
+    if above:
+        ax.set_title("\n".join(above), loc="left", size=7, wrap=True, parse_math=False)
     NUMBERS[ax] = numbers
     return ax
 

@@ -70,7 +70,8 @@ def timeline(
 
     `plain` puts the shape without a plan behind it, and `pinned` another profile's curve in front.
     `capacity` draws a card's line, and `iteration` includes the weights and the optimizer, as a
-    capacity does for PyTorch. `steps` and `memory` are ranges to zoom to.
+    capacity does for PyTorch. A snapshot's failed request and its verdict stand above the plot.
+    `steps` and `memory` are ranges to zoom to.
     """
     scene = scene_of(
         profile, view=view, capacity=capacity, plain=plain, pinned=pinned, iteration=iteration
@@ -81,7 +82,7 @@ def timeline(
     bottom, top = (parse_size(e, least=0) for e in memory) if memory else (0, _BAND_ROOM * ceiling)
     if not (0 <= first < end <= len(shown.steps) and bottom < top):
         raise UsageError(f"A range must rise, and the steps lie from 0 to {len(shown.steps)}.")
-    ax = axes_for(ax, shown.tensors())
+    ax = axes_for(ax, shown.tensors(), above=shown.findings())
     scale = bytes_axis(ax.yaxis, f"{shown.origin.heading} memory", top / 1.2)
     present = geometry.roles_in(shown)
     keys: list[Artist] = [Patch(color=USE_COLOURS[use], label=use.label, lw=0) for use in present]
@@ -94,7 +95,8 @@ def timeline(
         keys += _draw_others(ax, scene, scale, window)
     levels = [(peak, f"{geometry.peak_label(shown)} {format_size(peak)}", INK, "--")]
     if scene.room is not None:
-        levels.append((scene.room, scene.room_label, FITS if peak <= scene.room else FAILS, "-"))
+        colour = {True: FITS, False: FAILS, None: MUTED}[scene.fits]
+        levels.append((scene.room, scene.room_label, colour, "-"))
     for nbytes, label, colour, line in levels:
         if bottom <= nbytes <= top:
             keys.append(ax.axhline(nbytes / scale, color=colour, ls=line, lw=0.8, label=label))
@@ -102,6 +104,8 @@ def timeline(
             keys.append(
                 Patch(color="none", label=f"{label} ({'above' if nbytes > top else 'below'})")
             )
+    style: dict[str, Any] = {"color": FAILS, "ls": ":", "lw": 1, "label": "out of memory"}
+    keys += [ax.axvline(each.step + 0.5, **style) for each in shown.failures][:1]
     floor = min(ceiling / 1.1, top if memory is None else bottom + 0.82 * (top - bottom))
     mark_bands(ax, floor / scale, geometry.stage_bands(shown), geometry.phase_bands(shown))
     ax.set(xlim=(first, end), ylim=(bottom / scale, top / scale), xlabel=shown.origin.step_label)

@@ -42,7 +42,7 @@ def overlay(
         pd.DataFrame({"source": name, "position": along, "allocated_bytes": heights})
         for name, (along, heights) in curves.items()
     ]
-    ax = axes_for(ax, pd.concat(rows, ignore_index=True))
+    ax = axes_for(ax, pd.concat(rows, ignore_index=True), above=real.findings())
     peaks = {name: int(heights.max()) for name, (_, heights) in curves.items()}
     highest = max(real.reserved_bytes, expected.reserved_bytes)
     scale = bytes_axis(ax.yaxis, "Allocated memory", highest)
