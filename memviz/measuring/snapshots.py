@@ -19,16 +19,13 @@ MOST_SNAPSHOT_BYTES = 1024 * MIB
 _DAMAGED = "is a truncated or damaged pickle, or holds more than a snapshot's lists and dicts"
 _MOST_CONTAINERS = 8 * MOST_EVENTS
 """A list or a dict takes one byte in the file, and 60 in memory."""
+_COUNTED = b"(?:%b)" % b"|".join(b"\\x%02x.{%d}" % (n, n) for n in range(256))
+"""A byte, and so many more."""
 _HARMLESS = re.compile(
     rb"""(?: [\]}(aesuN)\x88\x89\x94] | [hq]. | j.{4}   # containers, constants and the memo
     | (?: %(number)b (?:\x95.{8})? ){2} \x86           # the one kind of tuple: a pool's id
     | %(number)b | \x8c %(counted)b | [G\x95].{8} | \x80. ){0,4096}"""
-    % {
-        b"counted": (
-            counted := b"(?:%b)" % b"|".join(b"\\x%02x.{%d}" % (n, n) for n in range(256))
-        ),
-        b"number": rb"(?: K. | M.. | J.{4} | \x8a %b )" % counted,
-    },
+    % {b"counted": _COUNTED, b"number": rb"(?: K. | M.. | J.{4} | \x8a %b )" % _COUNTED},
     re.DOTALL | re.VERBOSE,
 )
 """A run of opcodes, as `pickletools` lists them."""

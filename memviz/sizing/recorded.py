@@ -36,9 +36,8 @@ def judged(timeline: Timeline, capacity: Size | None) -> Timeline:
 
 def _verdict(timeline: Timeline, asked: Asked, room: int) -> tuple[bool | None, str]:
     buffers, least, reserved = timeline.buffers, timeline.allocated_bytes, timeline.reserved_bytes
-    rows = np.array(
-        [asked.nbytes, buffers.starts, buffers.ends, buffers.overwritten, asked.streams]
-    )
+    nobody = np.full_like(asked.nbytes, NOBODY)
+    rows = np.array([asked.nbytes, buffers.starts, buffers.ends, nobody, asked.streams])
     # A program that goes on may do without what it was refused.
     if fatal := next((each for each in timeline.failures[-1:] if not each.later_allocations), None):
         last = fatal.asked_bytes, fatal.step, fatal.step + 1, NOBODY, fatal.stream
