@@ -4,6 +4,8 @@ from .core.graph import Graph as Graph
 from .core.plan import Plan as Plan
 from .core.run import Run as Run
 from .core.timeline import Timeline as Timeline
+from .core.ways import Way as Way
+from .core.ways import Ways as Ways
 from .core.workload import Workload as Workload
 from .measuring.harness import auto_device as auto_device
 from .measuring.harness import calibrate as calibrate
@@ -33,6 +35,7 @@ from .sizing.fitting import Fit as Fit
 from .sizing.fitting import fit as fit
 from .sizing.gpus import gpus as gpus
 from .sizing.shapes import across as across
+from .sizing.ways_out import ways_out as ways_out
 from .structure.stages import stages as stages
 from .support.errors import BudgetError as BudgetError
 from .support.errors import DepartureWarning as DepartureWarning

@@ -185,6 +185,7 @@ def run(
     plan: Annotated[Path | None, _option("--plan", "FILE", "Put it on the model.")] = None,
     out: Annotated[Path | None, _option("--out", "FILE", "Save the run.")] = None,
     html: Annotated[Path | None, _option("--html", "FILE", "Save a page to explore.")] = None,
+    ways: Annotated[bool, _option("--ways", None, "If it fails, rank every way out.")] = False,
     as_json: Annotated[bool, _option("--json", None, "Print one JSON object.")] = False,
 ) -> None:
     """Run a PyTorch script unchanged, and say whether it fits and what holds its memory.
@@ -209,9 +210,11 @@ def run(
         plan=plan,
         cards=cards,
         graphs=bool(out),
+        ways=ways,
         output=output,
     )
     text = json.dumps(result.figures()) if as_json else f"\n{result!r}"
+    text += f"\n\n{result.ways!r}" if ways and result.ways and not as_json else ""
     print(text, file=sys.stderr if is_piped else sys.stdout, flush=True)
     if out:
         result.save(out)
@@ -293,7 +296,9 @@ def measure(
 def fit(
     subject: Subject,
     capacity: Annotated[str, _option("--capacity", "SIZE", "Such as 16GiB, or a GPU's name.")],
-    grow: Annotated[str | None, _option("--grow", "AXIS", "batch, length or cards.")] = None,
+    grow: Annotated[
+        str | None, _option("--grow", "AXIS", "batch, length, resolution, cards.")
+    ] = None,
     total_batch: Annotated[int | None, _option("--total-batch", "N", "Over all devices.")] = None,
     allowance: Annotated[str | None, _option("--allowance", "SIZE", "Set aside for CUDA.")] = None,
     effort: Effort = "normal",
@@ -319,6 +324,18 @@ def fit(
     figures = _figures(found.profile) | {field: getattr(found, field) for field in fields}
     towers = f"\n\n{found.towers()!r}" if total_batch and not found.graph.fixed_batch else ""
     return Answer(f"{found!r}{towers}", figures)
+
+
+@_model_command
+def ways(
+    subject: Subject,
+    capacity: Annotated[str | None, _option("--capacity", "SIZE", "Or a GPU's name.")] = None,
+) -> Answer:
+    """Rank the changes that would make it fit, each with its price and the line to change."""
+    is_plain_run = not subject.options and sources.saved_run(subject.model)
+    found = mv.ways_out(subject.model if is_plain_run else subject.traceable, capacity)
+    rows = found.table().reset_index().to_dict("records")
+    return Answer(repr(found), {"cheapest": found.cheapest and found.cheapest.name, "ways": rows})
 
 
 def _summary(profile: Profile) -> str:

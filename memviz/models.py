@@ -47,7 +47,7 @@ def trace_for(
     workload = sources.opened(asked)
     if isinstance(workload.model, Graph):
         return _adjusted(workload.model, workload, plan, card)
-    is_open = not (workload.real or workload.device == "cpu")
+    is_open = workload.device != "cpu"
     if card and is_open and OPTIONS["gpu"].is_for(dispatch.framework_of(workload).name):
         workload = workload.changed(gpu=workload.given.get("gpu", card.name))
     [graph] = trace_each([_as_planned(workload, plan)], progress=False)

@@ -18,7 +18,7 @@ from memviz.core.run import Run
 from memviz.core.workload import Workload, as_workload
 from memviz.frameworks import dispatch
 from memviz.frameworks.mxnet.document import Document
-from memviz.support.errors import FileError, MemvizError, ModelError, UsageError, suggestion
+from memviz.support.errors import FileError, MemvizError, ModelError, suggestion
 from memviz.support.files import read_json
 
 T = TypeVar("T")
@@ -37,7 +37,9 @@ def opened(workload: Workload) -> Workload:
         built: Workload = build(
             found.settings, found.name, workload.inputs, None, training=workload.training
         )
-        workload = built.usually(quantize=found.settings.get("quantization_config")).changed(**workload.given)
+        workload = built.usually(quantize=found.settings.get("quantization_config")).changed(
+            **workload.given
+        )
     elif is_named:
         workload = as_workload(found, workload.inputs, workload.given)
     return dispatch.varied(workload)

@@ -333,7 +333,7 @@ class Graph(Step):
         fault = step_fault(self) or setup_fault(self, self.setup)
         if self.setup.eval_batch and not self.evaluation:
             return "its evaluation is missing"
-        fault = fault or (self.evaluation and self.evaluation.fault())
+        fault = fault or (self.evaluation.fault() if self.evaluation else None)
         return fault or (step_fault(self.as_other()) if self.other else None)
 
     def _takes(self, option: str, value: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from memviz.core.formats import open_record, save_record
 from memviz.core.graph import Graph
 from memviz.core.timeline import Timeline, Use
+from memviz.core.ways import Ways
 from memviz.support.errors import FileError, ModelError, listing
 from memviz.support.files import FilePath, read_json
 from memviz.support.units import format_size
@@ -53,6 +54,8 @@ class Run:
     """The one whose step takes most."""
     untraced: dict[str, str] = field(default_factory=dict)
     """Why each of the others has none."""
+    ways: Ways | None = None
+    """What would make its training fit, where that does not."""
 
     @property
     def graph(self) -> Graph:

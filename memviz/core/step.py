@@ -145,7 +145,9 @@ class Step:
     @property
     def parameters(self) -> int:
         """The weights' element count, moving statistics left out."""
-        return int(self.elements[self.topology.by_role[Role.PARAMETER]].sum()) + self.packed_parameters
+        return (
+            int(self.elements[self.topology.by_role[Role.PARAMETER]].sum()) + self.packed_parameters
+        )
 
     @property
     def accumulates(self) -> bool:

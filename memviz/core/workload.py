@@ -317,7 +317,7 @@ def blocked_by(stated: Mapping[str, Any]) -> set[str]:
     contradicted = {
         "cards": stated.get("sharding") == NONE,
         "mixed_precision": stated.get("sharding", FSDP) != FSDP,
-        "gpu": stated.get("device") == "cpu" or stated.get("real"),
+        "gpu": stated.get("device") == "cpu",
     }
     return {*stated, *(name for name, is_so in contradicted.items() if is_so)}
 

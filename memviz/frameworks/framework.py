@@ -10,7 +10,7 @@ from memviz.core.optimizers import ADAMW_8_BIT, FUSED_ADAMW
 from memviz.core.plan import Plan
 from memviz.core.setup import FRAMEWORK_TITLES
 from memviz.core.workload import OPTIONS, Workload, stated_among
-from memviz.frameworks.script.reports import Report
+from memviz.frameworks.script.reports import Report, Request
 from memviz.frameworks.trial import Trainer, Trial
 from memviz.support.cards import Card, card_named
 from memviz.support.devices import Device, NoCardError, card, cards, processor, stand_in_for
@@ -61,7 +61,7 @@ class Framework(ABC):
     def forward_seconds(self, workload: Workload, graph: Graph, trial: Trial) -> list[float]:
         raise UsageError(f"memviz cannot time single {self.title} operators, so not calibrate.")
 
-    def watching(self, name: str) -> AbstractContextManager[Report]:
+    def watching(self, request: Request) -> AbstractContextManager[Report]:
         """Of the training that goes on in this process meanwhile."""
         raise UsageError(f"memviz cannot record {self.title}.")
 

@@ -98,7 +98,9 @@ def workspaces(graph: Graph, step: Timeline, clock: Clock) -> Iterator[Extra]:
     is_large = (
         graph.setup.capability is not None and graph.setup.capability[0] in _WITH_LARGE_CUBLAS
     )
-    libraries = [("cuBLAS", PRODUCTS | {"gemm_4bit"}, _LARGE_CUBLAS_BYTES if is_large else _CUBLAS_BYTES)]
+    libraries = [
+        ("cuBLAS", PRODUCTS | {"gemm_4bit"}, _LARGE_CUBLAS_BYTES if is_large else _CUBLAS_BYTES)
+    ]
     if release_of(graph.setup.version) < ONE_CUBLAS_WORKSPACE:
         libraries.append(("cuBLASLt", frozenset({"addmm"}), _CUBLAS_LT_BYTES))
     by_code = dict(enumerate(operator.kind for operator in graph.operators))

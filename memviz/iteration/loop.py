@@ -130,7 +130,9 @@ def _ends(graph: Graph, step: Timeline, lasts: Mask, clock: Clock) -> tuple[Inte
     )
 
 
-def _joined(own: Buffers, own_ends: tuple[Integers, Integers], extras: list[Extra], clock: Clock) -> Buffers:
+def _joined(
+    own: Buffers, own_ends: tuple[Integers, Integers], extras: list[Extra], clock: Clock
+) -> Buffers:
     """The step's buffers in the first run, then in the second, then the extras."""
     names, nbytes, starts, ends, roles, reasons, types = zip(*extras, strict=True)
     nobody, count = np.full(len(extras), NOBODY), len(own)

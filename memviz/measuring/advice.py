@@ -1,12 +1,12 @@
 """What is predicted from a run: what would help it, and what it would take on a card."""
 
-from memviz.core.plan import Plan
+from memviz.core.graph import Graph
 from memviz.core.run import Run
 from memviz.core.timeline import EVALUATION, LOADING
-from memviz.planning.search import search_plan
+from memviz.core.ways import Ways
 from memviz.simulation.profile import simulate
-from memviz.sizing.axes import Axis
 from memviz.sizing.capacity import Capacity
+from memviz.sizing.ways_out import Retrace, ways_for
 from memviz.support.units import format_size
 
 _BY_PHASE = {
@@ -18,25 +18,17 @@ _BY_PHASE = {
 }
 
 
-def advice_for(run: Run, phase: str, *, has_plan: bool) -> str:
-    if phase in _BY_PHASE:
-        return f"What would help: {_BY_PHASE[phase]}."
-    if not (run.graphs and run.room_bytes):
-        return "What would help: a smaller batch, with more accumulation."
-    graph, capacity = run.graph, Capacity.of(run.room_bytes)
-    verdict = capacity.verdict(simulate(graph, Plan()))
-    if verdict.fits:
-        return "What would help: a smaller batch, or freeing what the holders above do not need."
-    least = search_plan(graph, effort="quick")
-    ways = []
-    if capacity.verdict(simulate(graph, least)).fits:
-        finder = "`memviz plan`" if graph.fixed_batch else "`mv.fit`"
-        kind = "a stronger" if has_plan else "a"
-        ways.append(f"{kind} plan ({finder}, `mv.explore`), with which it fits")
-    if not graph.fixed_batch and (batch := Axis(graph).furthest(Plan(), capacity)):
-        ways.append(f"batch {batch:,} in place of {graph.batch:,}")
-    others = [each for each in verdict.remedies() if not (ways and "recomputation" in each)]
-    return f"What would help, as predicted: {'; '.join([*ways, *others])}."
+def ways_within(graph: Graph, room: int, retrace: Retrace, *, whole: bool) -> Ways:
+    """Runs in the script's process, which has the model."""
+    return ways_for(graph, Capacity.of(room), retrace, whole=whole)
+
+
+def advice_for(run: Run, phase: str) -> str:
+    """A step that would fit by itself is not what has failed."""
+    if run.ways and run.ways.cheapest in (None, *run.ways.rows) and run.ways.top():
+        return run.ways.top()
+    usual = "a smaller batch, or freeing what the holders above do not need"
+    return f"What would help: {_BY_PHASE.get(phase, usual)}."
 
 
 def predicted_for(run: Run, gpu: str) -> str:

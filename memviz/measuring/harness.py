@@ -147,7 +147,9 @@ class Bench:
             )
         self.trial = Trial(device=chosen, **own)
         gpu = workload.gpu if chosen.absent else None
-        workload = workload.changed(device=chosen.label, gpu=gpu, eval_batch=None, eval_samples=None)
+        workload = workload.changed(
+            device=chosen.label, gpu=gpu, eval_batch=None, eval_samples=None
+        )
         [graph] = dispatch.trace_all([workload], to_measure=True)
         self.graph, setup = replace(graph, chosen=graph.chosen | {"gpu": gpu}), graph.setup
         self.workload = self.framework.settled(workload).usually(

@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from memviz.core.timeline import BACKWARD, FORWARD, OPTIMIZER
 from memviz.frameworks import dispatch
 from memviz.frameworks.script.launch import Ending, launch
 from memviz.frameworks.script.reports import STEADY, Report, Request, Shortage
-from memviz.measuring.advice import advice_for, predicted_for
+from memviz.measuring.advice import advice_for, predicted_for, ways_within
 from memviz.simulation.profile import simulate
 from memviz.support.cards import card_named
 from memviz.support.errors import (
@@ -49,6 +50,7 @@ def run(
     plan: Plan | FilePath | None = None,
     cards: int = 1,
     graphs: bool = True,
+    ways: bool = False,
     output: Any = None,
 ) -> Run:
     """Run a PyTorch script as `python` would, and say whether it fits and what holds its memory.
@@ -59,7 +61,8 @@ def run(
     model. For a module, give `"-m"` as the script and its name as the first of the `args`.
 
     With `device="cpu"` it really trains there, and `gpu` is the card that its graph is for.
-    Without `graphs`, a script that fits is not traced, which saves time.
+    Without `graphs`, a script that fits is not traced, which saves time. One that does not
+    fit is traced with LoRA and other such changes only where nothing else helps, or with `ways`.
     What it prints goes to the open file `output`, or else where this process's output does.
     """
     command = _command(script, args)
@@ -73,6 +76,7 @@ def run(
         traced_for=card if on_the_cpu else None,
         cards=parse_cards(cards),
         wants_graphs=graphs or bool(on_the_cpu and card),
+        find_ways=partial(ways_within, whole=ways),
     )
     if request.cards > 1 and not request.gpu:
         raise UsageError(
@@ -101,9 +105,10 @@ def record(name: str = "training") -> Iterator[Run]:
     If the card runs out of memory the block ends there, with a warning in place of the error.
     """
     result = Run(name, problem="Its block has not ended.")
-    with dispatch.named("torch").watching(name) as report:
+    request = Request(name, find_ways=partial(ways_within, whole=False))
+    with dispatch.named("torch").watching(request) as report:
         yield result
-    _judged(result, report, Ending(report, 0, "", ""), Request(name))
+    _judged(result, report, Ending(report, 0, "", ""), request)
     if result.fits is False:
         warn(f"{result.problem} The rest of the block has not run.", PredictionWarning)
 
@@ -153,7 +158,8 @@ def _judged(result: Run, report: Report, ending: Ending, request: Request) -> Ru
     result.remarks = tuple(remarks)
     result.timeline = report.timeline
     if result.fits is False and report.shortage:
-        result.advice = advice_for(result, report.shortage.phase, has_plan=bool(request.plan))
+        result.ways = report.ways
+        result.advice = advice_for(result, report.shortage.phase)
     return result
 
 

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from memviz.core.graph import Graph
+from memviz.core.tensor_types import TensorType
 from memviz.core.timeline import Use
 from memviz.simulation.profile import Profile
 from memviz.support.units import format_size
@@ -11,11 +13,16 @@ _LEAST_CLASSES = 256
 _LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
 
 
+def scores_over_many_classes(graph: Graph) -> TensorType | None:
+    scores = (graph.type_of(e.inputs[0]) for e in graph.topology.forward if e.kind in _LOSSES)
+    wide = (each for each in scores if len(each.shape) > 1 and each.shape[1] >= _LEAST_CLASSES)
+    return max(wide, key=lambda kind: kind.elements, default=None)
+
+
 def remark_on_logits(profile: Profile) -> list[str]:
     """One sentence with the way out, or none."""
     graph, timeline = profile.graph, profile.timeline
-    scores = [graph.type_of(e.inputs[0]) for e in graph.topology.forward if e.kind in _LOSSES]
-    if not scores or len((widest := max(scores, key=lambda kind: kind.elements)).shape) < 2:
+    if not (widest := scores_over_many_classes(graph)):
         return []
     classes, buffers, rows = widest.shape[1], timeline.buffers, timeline.peak_rows
     rows = rows[~np.isin(buffers.names.codes[rows], graph.topology.gradients)]
@@ -25,7 +32,7 @@ def remark_on_logits(profile: Profile) -> list[str]:
         if shape and classes in shape and 0.5 < np.prod(shape) / widest.elements < 2
     )
     others = int(buffers.nbytes[rows[buffers.roles[rows] != Use.WEIGHT_GRADIENT]].sum())
-    if classes < _LEAST_CLASSES or nbytes < _LEAST_SHARE * max(others, 1):
+    if nbytes < _LEAST_SHARE * max(others, 1):
         return []
     return [
         f"The logits and their gradients hold {format_size(nbytes)} of the step's peak of "

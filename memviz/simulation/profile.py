@@ -214,7 +214,9 @@ class Profile:
 
     def iteration_within(self, room: int | None) -> Timeline | None:
         """The same on a device that can give so many bytes, or None if it runs out."""
-        return iteration(self.graph, self.timeline, self.lifetimes.is_result, _evaluation(self.given), room)
+        return iteration(
+            self.graph, self.timeline, self.lifetimes.is_result, _evaluation(self.given), room
+        )
 
     def figures(self) -> dict[str, Any]:
         """The four figures by name, and `slowdown` if the graph is calibrated."""
@@ -269,7 +271,9 @@ def _evaluation(graph: Graph) -> Evaluation:
     if graph.sharding == FSDP:
         raise UsageError("An evaluation under FSDP is not modelled. `memviz run` rehearses one.")
     own = graph.evaluation.at(batch=graph.setup.eval_batch, length=graph.length)
-    return evaluation_of(own, Profile(own, Plan(), own.allocator, staged=False).timeline, graph.setup)
+    return evaluation_of(
+        own, Profile(own, Plan(), own.allocator, staged=False).timeline, graph.setup
+    )
 
 
 @remembered

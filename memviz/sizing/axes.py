@@ -15,6 +15,7 @@ from memviz.support.errors import DepartureWarning, ShapeError, UsageError, requ
 from memviz.support.units import MOST_BYTES
 
 BATCH, LENGTH, CARDS = AXES = ("batch", "length", "cards")
+RESOLUTION = "resolution"
 MOST_CARDS_TRIED = 1024
 _FIRST_STRIDE = 16
 """As a part of the guess."""
@@ -30,12 +31,17 @@ class Axis:
     """Along the cards, it is divided among them."""
 
     def __post_init__(self) -> None:
-        require_choice("axis", self.name, AXES)
+        require_choice("axis", self.name, (*AXES, RESOLUTION))
         graph = self.graph
         if self.name == LENGTH and graph.length is None:
             raise UsageError(f"{graph.name} has no length to grow: {graph.fixed_length}.")
         if self.name == CARDS:
             graph.at(sharding=FSDP)
+
+    @property
+    def own(self) -> int:
+        """The graph's value."""
+        return int(getattr(self.graph, self.name))
 
     @property
     def why_fixed(self) -> str:
@@ -62,6 +68,11 @@ class Axis:
         batch = self.total_batch and -(-self.total_batch // value)
         return graph.at(batch=batch, sharding=engine, cards=value)
 
+    def worded(self, value: int) -> str:
+        if self.name == CARDS:
+            return f"{value:,} card{'s' * (value > 1)}"
+        return f"length {value:,}" if self.name == LENGTH else f"batch {value}"
+
     def rank(self, value: int) -> int:
         """Higher is better."""
         return self.span.index(value) + 1 if value else 0
@@ -73,7 +84,7 @@ class Axis:
         except ShapeError:
             if self.name == CARDS:
                 raise
-            return value < int(getattr(self.graph, self.name))  # too small to exist, or too large
+            return value < self.own  # too small to exist, or too large
         return verdict.profile.total_bytes <= verdict.room if roughly else verdict.fits
 
     def furthest(self, plan: Plan, capacity: Capacity, known: int = 0) -> int:

@@ -1,31 +1,40 @@
 """`fit`: the largest batch, the longest sequence or the fewest cards, with and without a plan."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from html import escape
 from typing import Any
 
 from msgspec import structs
 
+from memviz import sources
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan, as_plan
+from memviz.core.setup import TORCH
 from memviz.core.sharding import FSDP, NONE
+from memviz.core.ways import Ways
 from memviz.core.workload import as_workload
 from memviz.models import trace_for
+from memviz.planning.modules.choosing import module_plan
+from memviz.planning.modules.export import as_exported
 from memviz.planning.search import search_plan
 from memviz.simulation.logits import remark_on_logits
 from memviz.simulation.profile import Profile, simulate
 from memviz.sizing.allowance import Allowance
-from memviz.sizing.axes import AXES, BATCH, CARDS, LENGTH, Axis
+from memviz.sizing.axes import AXES, BATCH, CARDS, LENGTH, RESOLUTION, Axis
 from memviz.sizing.capacity import Capacity
+from memviz.sizing.images import sides_of, with_sides
 from memviz.sizing.reach import Reach
+from memviz.sizing.resolutions import Resolution
 from memviz.sizing.verdicts import Verdict
-from memviz.support.errors import ShapeError, UsageError
+from memviz.sizing.ways_out import Retrace, retracing, ways_for
+from memviz.support.errors import MemvizError, PlanError, ShapeError, UsageError
 from memviz.support.files import FilePath
 from memviz.support.patterns import Patterns
 from memviz.support.table import Table
-from memviz.support.units import Size, format_share, format_size, parse_count
+from memviz.support.units import Shape, Size, format_share, format_size, parse_count
 
 _USUAL_DEVICES = 8
 _FRAGILE = (
@@ -43,18 +52,50 @@ class Fit:
     The other two of batch, length and cards are the graph's.
     """
 
-    graph: Graph
+    _axis: Axis
     capacity: Capacity
     batch: int
     """Without recomputation."""
     planned_batch: int
     plan: Plan
-    total_batch: int | None = None
-    grow: str = BATCH
+    _retrace: Retrace | None = None
+    """Only where the graph's own size does not fit, since it holds the model."""
     length: int | None = None
     planned_length: int | None = None
     cards: int = 1
     planned_cards: int = 1
+    resolution: int | None = None
+    planned_resolution: int | None = None
+
+    @property
+    def graph(self) -> Graph:
+        return self._axis.graph
+
+    @property
+    def grow(self) -> str:
+        return self._axis.name
+
+    @property
+    def total_batch(self) -> int | None:
+        return self._axis.total_batch
+
+    @cached_property
+    def ways(self) -> Ways | None:
+        """What would make the graph's own size fit, if it does not without a plan."""
+        return self._retrace and ways_for(self.graph, self.capacity, self._retrace, whole=False)
+
+    @cached_property
+    def exportable_plan(self) -> Plan | None:
+        """For `to_checkpoint_code`: `plan` if its code fits too, and else one of whole blocks."""
+        graph = self.profile.given
+        if graph.framework != TORCH or not self.plan.recomputed:
+            return None
+        with suppress(PlanError):
+            if self.capacity.verdict(as_exported(graph, self.plan)).fits:
+                return self.plan
+        with suppress(MemvizError):
+            return as_exported(graph, module_plan(graph)).plan
+        return None
 
     @property
     def capacity_bytes(self) -> int:
@@ -114,12 +155,8 @@ class Fit:
         return "\n".join([*self._sentences(), repr(self.bill())])
 
     def _repr_html_(self) -> str:
-        text = "<br>".join(map(escape, self._sentences()))
-        return f'<p class="tex2jax_ignore">{text}</p>{self.bill().worded_html()}'
-
-    @property
-    def _axis(self) -> Axis:
-        return Axis(self.graph, self.grow, self.total_batch)
+        text, table = escape("\n".join(self._sentences())), self.bill().worded_html()
+        return f'<p class="tex2jax_ignore" style="white-space: pre-wrap">{text}</p>{table}'
 
     @property
     def _furthest(self) -> tuple[int, int]:
@@ -134,10 +171,7 @@ class Fit:
         plain, planned = self._furthest
 
         def worded(value: int) -> str:
-            count = value or axis.span[0]
-            words = f"{count:,} card{'s' * (count > 1)}" if axis.name == CARDS else ""
-            words = words or (f"length {count:,}" if axis.name == LENGTH else f"batch {count}")
-            return words if value else f"not even {words}"
+            return axis.worded(value) if value else f"not even {axis.worded(axis.span[0])}"
 
         each = "each " if self._is_spread else "one " * bool(capacity.card)
         where = f"on {each}{capacity.label}" if capacity.card else f"in {capacity.label} {each}"
@@ -150,18 +184,33 @@ class Fit:
         elif self.plan.recomputed:
             answer += ", nor with the plan"
         title = ", ".join([f"{graph.name} {where}".strip(), *self._conditions(), profile.label])
-        sentences, why = [f"{title}: {answer}.", *self._limits()], remark_on_logits(profile)
+        sentences = [f"{title}: {answer}.", *self._limits(), *self._on_export()]
+        why = remark_on_logits(profile)
         if capacity.verdict(profile).peaks_in_the_update:
             why = [_FRAGILE] * (axis.name != CARDS and planned != axis.span[-1])
-        if not planned or (axis.name != CARDS and planned < getattr(graph, axis.name)):
-            as_given = axis.at(getattr(graph, axis.name)) if planned else profile.given
-            why = capacity.verdict(simulate(as_given, self.plan)).explanation()
+        if not planned or (axis.name != CARDS and planned < axis.own):
+            as_given = axis.at(axis.own) if planned else profile.given
+            why = capacity.verdict(simulate(as_given, self.plan)).causes()
+        if self.ways and self.ways.top():
+            why += [self.ways.subject, self.ways.top()]
         if self.total_batch and axis.name != CARDS:
             why.append(
                 f"Devices for a total batch of {self.total_batch}: {self.devices or 'none serve'} "
                 f"without recomputation, {self.planned_devices or 'none serve'} with the plan."
             )
         return sentences + why + capacity.assumptions(profile.graph)
+
+    def _on_export(self) -> Iterator[str]:
+        if self.graph.framework != TORCH or not (self.plan.recomputed and self._furthest[1]):
+            return
+        if (other := self.exportable_plan) is self.plan:
+            yield "The plan can be applied, or exported as checkpoints."
+            return
+        yield "The plan can be applied, but not exported as checkpoints that fit." + (
+            f" `exportable_plan` can, and reaches {self._axis.worded(reached)}."
+            if other and (reached := Reach(self._axis, self.capacity, search_plan).answer(other))
+            else ""
+        )
 
     def _conditions(self) -> Iterator[str]:
         """The sizes that have not grown."""
@@ -214,8 +263,9 @@ def fit(
 ) -> Fit:
     """The largest batch that fits in a size such as `"16GiB"`, or on a named GPU.
 
-    With `grow="length"` it is the longest sequence, and with `grow="cards"` the fewest cards. That
-    is also the answer where `sharding` is given without `cards`.
+    With `grow="length"` it is the longest sequence, with `"resolution"` the largest image or
+    volume, and with `"cards"` the fewest cards. That is also the answer where `sharding` is given
+    without `cards`.
 
     A PyTorch model is judged by its whole iteration, and any other by `total_bytes`. A GPU's name
     sets an `Allowance` aside; a size is all the model's unless `allowance` says otherwise. `model`
@@ -229,6 +279,15 @@ def fit(
     asked = as_workload(model, inputs, options)
     is_open = asked.sharding not in (None, NONE) and asked.cards is None
     axis = Axis(graph, grow or (CARDS if is_open else BATCH), total_batch)
+    retrace = retracing(model, inputs, options, graph)
+    if grow == RESOLUTION:
+        given = sources.opened(asked).inputs
+        sides = sides_of(given)
+
+        def trace_at(other: Shape) -> Graph:
+            return retrace({"inputs": with_sides(given, sides, other)})
+
+        axis = Resolution(graph, total_batch=total_batch, sides=sides, trace_at=trace_at)
     if axis.why_fixed:
         raise ShapeError(_cannot_grow(axis, limit.verdict(simulate(graph, plan))))
     if total_batch and graph.sharding == FSDP and axis.name != CARDS:
@@ -246,13 +305,14 @@ def fit(
         sizes[prefix + axis.name] = value
     made_for = structs.replace(axis.at(planned).setting, capacity=limit.as_typed)
     plan = replace(best, setting=made_for)
-    return Fit(graph, limit, plan=plan, total_batch=total_batch, grow=axis.name, **sizes)
+    is_short = not plain or (axis.name != CARDS and plain < axis.own)
+    return Fit(axis, limit, plan=plan, _retrace=retrace if is_short else None, **sizes)
 
 
 def _cannot_grow(axis: Axis, verdict: Verdict) -> str:
     graph, needed, room = axis.graph, format_size(verdict.needed_bytes), format_size(verdict.room)
     return (
-        f"The {axis.name} of {graph.name} cannot grow from {getattr(graph, axis.name):,}: "
+        f"The {axis.name} of {graph.name} cannot grow from {axis.own:,}: "
         f"{axis.why_fixed}. At that size it takes {needed} where there is room for {room}. For "
         f"another, build and trace it there. `search_plan` (memviz plan) plans this one. "
         f"{graph.assumed}"

@@ -10,7 +10,7 @@ from memviz.sizing.verdicts import verdict_for
 
 _SLACKS = (1.01, 1.03)
 """The very least peak often leaves gaps in the allocator that a slightly higher one does not."""
-_SHARES_OF_THE_REST = (1, 0.6, 0.2)
+SHARES_OF_THE_REST = (1, 0.6, 0.2)
 """Fragmentation takes a part of it that cannot be told beforehand."""
 
 
@@ -61,7 +61,7 @@ class Reach:
         """What is left over at its size buys back some recomputation."""
         verdict = self._capacity.verdict(self._profile(plan, where=plan))
         rest = max(verdict.room - verdict.passes_bytes, 0)
-        for share in _SHARES_OF_THE_REST if self._fragments else (1,):
+        for share in SHARES_OF_THE_REST if self._fragments else (1,):
             budget = verdict.profile.budget_bytes + int(share * rest)
             if (looser := self._improved(plan, "quick", budget)) is not plan:
                 return looser

@@ -18,6 +18,7 @@ from memviz.planning.search import STRATEGY, search_plan
 from memviz.simulation.profile import simulate
 from memviz.sizing.axes import CARDS, Axis
 from memviz.sizing.capacity import Capacity
+from memviz.sizing.images import sides_of, with_sides
 from memviz.structure.stages import stage_named
 from memviz.structure.stages import stages as stages_of
 from memviz.support.errors import ShapeError, UsageError
@@ -101,12 +102,9 @@ def resolution(
     A number is the side of an image or of a volume. The first such input says which axes those are.
     """
     workload = open_workload(model, inputs, options, plan)
-    given = workload.inputs if isinstance(workload.inputs, Mapping) else {}
-    shapes = {name: tuple(each) for name, each in given.items() if isinstance(each, tuple | list)}
-    if not (own := next((each[2:] for each in shapes.values() if len(each) > 3), ())):
-        raise UsageError('A resolution sweep needs the model and inputs={"data": (N, C, H, W)}.')
+    own = sides_of(workload.inputs)
 
-    def resized(size: Image) -> dict[str, Any]:
+    def resized(size: Image) -> Any:
         """A tuple gives the last axes, so that a video can keep its frames."""
         sides = size if isinstance(size, tuple) else (size,) * len(own)
         if not 1 < len(sides) <= len(own):
@@ -116,9 +114,7 @@ def resolution(
                 f"One side cannot stand for {format_shape(own)}. Give each size as a tuple: of all "
                 "sides for a volume, or of the last two for a video."
             )
-        axes = slice(-len(sides), None)
-        alike = (name for name, shape in shapes.items() if shape[axes] == own[axes])
-        return {**given, **{name: (*shapes[name][: axes.start], *sides) for name in alike}}
+        return with_sides(workload.inputs, own[-len(sides) :], sides)
 
     sizes, batches = list(sizes), None if batches is None else list(batches)
     graphs = trace_each([workload.changed(inputs=resized(size)) for size in sizes])

@@ -71,7 +71,11 @@ class Verdict:
         return {str(part): nbytes for part, nbytes in self.breakdown()["bytes"].items()}
 
     def explanation(self) -> list[str]:
-        """For a profile that does not fit: what holds its peak, and what would help."""
+        """For a profile that does not fit: what holds its peak, and at a glance what would help."""
+        remedies = "; ".join(self.remedies())
+        return [*self.causes(), *[f"What would help: {remedies}."] * bool(remedies)]
+
+    def causes(self) -> list[str]:
         graph, needed = self.profile.graph, self.needed_bytes
         parts = sorted(self.parts().items(), key=lambda part: -part[1])[:_LISTED_PARTS]
         listed = (f"{name} {format_size(n)}" for name, n in parts if n > _NOTABLE_SHARE * needed)
@@ -82,9 +86,7 @@ class Verdict:
             f"Batch {graph.batch}{length} takes {format_size(needed)} where there is room for "
             f"{format_size(self.room)}. At its peak, in {when}: {', '.join(listed)}."
         )
-        remedies = "; ".join(self.remedies())
-        logits = [] if phase == OPTIMIZER else remark_on_logits(self.profile)
-        return [cause, *logits, *[f"What would help: {remedies}."] * bool(remedies)]
+        return [cause, *([] if phase in _PHASES else remark_on_logits(self.profile))]
 
     def remedies(self) -> Iterator[str]:
         phase = self.iteration.steps.phases[self.iteration.peak_step]

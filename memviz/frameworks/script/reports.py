@@ -1,12 +1,14 @@
 """What memviz asks of a script's process, and what that answers."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan
 from memviz.core.timeline import Timeline
+from memviz.core.ways import Ways
 
 STEADY = "steady"
 REQUEST, REPORT, STOPPED = "request", "report", "stopped"
@@ -25,6 +27,8 @@ class Request:
     """The card whose kernels the graphs are to have, if it is not the device in use."""
     wants_graphs: bool = True
     """Without, a network is traced only to say what would help."""
+    find_ways: Callable[[Graph, int, Any], Ways] | None = None
+    """Takes a graph, the room, and a function that traces its model again with other options."""
 
 
 class Shortage(NamedTuple):
@@ -55,6 +59,7 @@ class Report:
     remarks: list[str] = field(default_factory=list)
     graphs: dict[str, Graph] = field(default_factory=dict)
     untraced: dict[str, str] = field(default_factory=dict)
+    ways: Ways | None = None
     has_worked: bool = False
     """It has called a module on the card, or gone backward."""
     is_compiled: bool = False

@@ -12,7 +12,7 @@ from memviz.core.plan import Plan
 from memviz.core.setup import LIGHTNING
 from memviz.core.workload import Workload
 from memviz.frameworks.framework import Framework
-from memviz.frameworks.script.reports import Report
+from memviz.frameworks.script.reports import Report, Request
 from memviz.frameworks.torch import planned
 from memviz.frameworks.torch.measure import timing, training
 from memviz.frameworks.torch.model import chunking, variants
@@ -65,8 +65,8 @@ class PyTorch(Framework):
     def forward_seconds(self, workload: Workload, graph: Graph, trial: Trial) -> list[float]:
         return timing.forward_seconds(workload, graph.topology.keys, trial)
 
-    def watching(self, name: str) -> AbstractContextManager[Report]:
-        return recording.watching(name)
+    def watching(self, request: Request) -> AbstractContextManager[Report]:
+        return recording.watching(request)
 
     def require_support(self, card: Device) -> None:
         if not torch.cuda.is_available():

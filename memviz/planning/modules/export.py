@@ -34,9 +34,7 @@ def to_checkpoint_code(graph: Graph, plan: Plan | FilePath, path: FilePath | Non
     """
     graph = graph.as_planned(plan := as_plan(plan))
     tree, profile = ModuleTree(graph), simulate(graph, plan)
-    exported = profile if plan.segments else _as_checkpoints(tree, profile)
-    for segment in (segments := exported.plan.segments):
-        tree.require_safe(segment)
+    segments = (exported := as_exported(graph, plan, tree)).plan.segments
     peak = format_size(exported.peak_bytes)
     if not 1 / CLOSE <= exported.peak_bytes / max(profile.peak_bytes, 1) <= CLOSE:
         warn(
@@ -58,6 +56,15 @@ def to_checkpoint_code(graph: Graph, plan: Plan | FilePath, path: FilePath | Non
     if path is not None:
         write_file(path, code.encode())
     return code
+
+
+def as_exported(graph: Graph, plan: Plan, tree: ModuleTree | None = None) -> Profile:
+    """The figures of its code. It is a `PlanError` if it can have none."""
+    tree, profile = tree or ModuleTree(graph), simulate(graph, plan)
+    exported = profile if plan.segments else _as_checkpoints(tree, profile)
+    for segment in exported.plan.segments:
+        tree.require_safe(segment)
+    return exported
 
 
 def _as_checkpoints(tree: ModuleTree, profile: Profile) -> Profile:

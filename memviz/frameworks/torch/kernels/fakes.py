@@ -150,6 +150,13 @@ def _clone(tensor: Any, **options: Any) -> Any:
     return tensor.detach() if is_reserve else aten.clone(tensor, **options)
 
 
+def _reduced_in_place(operator: Any, *args: Any) -> Any:
+    """The real kernel leaves its one number in the storage that had every element's loss."""
+    loss = operator(*args)
+    elements = torch.broadcast_shapes(args[0].shape, args[1].shape).numel()
+    return loss if loss.numel() >= elements else loss.new_empty(elements).resize_(())
+
+
 KERNELS: dict[Any, Callable[..., Any]] = {
     aten.mkldnn_rnn_layer.default: _onednn_lstm,
     aten._cudnn_rnn.default: _cudnn_rnn,
@@ -163,6 +170,7 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     ),
     aten.native_layer_norm_backward.default: _layer_norm_backward,
     **{each: partial(_laid_out_as_its_input, each, at) for each, at in _KEEP_THE_LAYOUT.items()},
+    **{e: partial(_reduced_in_place, e) for e in (aten.mse_loss.default, aten.smooth_l1_loss.default)},
     aten._grouped_mm.default: _grouped_mm,
     aten.clone.default: _clone,
 }
@@ -178,7 +186,8 @@ def fused_kernels(device: str, gpu: str | None) -> Iterator[None]:
 
         library.impl(aten.one_hot.default, _one_hot, f"Autograd{device.upper()}")
         for name, mode in _CUDNN_MODES.items() if device == "cuda" else ():
-            route(getattr(aten, name).input, partial(_rnn, mode))
+            route(getattr(aten, name).input, partial(_rnn, mode, []))
+            route(getattr(aten, name).data, partial(_packed_rnn, mode))
         if device == "cuda":
             chosen = partial(attention, kernels_of(absent_card.card_for(gpu)))
             if gpu or not torch.cuda.is_available():
@@ -201,8 +210,12 @@ def _routed(operator: Any, route: Callable[..., Any], *args: Any, **kwargs: Any)
     return operator.decompose(*args, **kwargs) if result is None else result
 
 
-def _rnn(mode: int, source: Any, states: Any, weights: Any, has_biases: bool, *rest: Any) -> Any:
-    layers, dropout, trains, both, batch_first = rest
+def _packed_rnn(mode: int, source: Any, batch_sizes: Any, *rest: Any) -> Any:
+    return _rnn(mode, batch_sizes.tolist(), source, *rest, False)
+
+
+def _rnn(mode: int, batch_sizes: list[int], source: Any, states: Any, *rest: Any) -> Any:
+    weights, _, layers, dropout, trains, both, batch_first = rest
     hidden, cell = states if isinstance(states, list | tuple) else (states, None)
     size = (hidden if cell is None else cell).shape[-1]
     projection = hidden.shape[-1] * (hidden.shape[-1] != size)
@@ -213,7 +226,7 @@ def _rnn(mode: int, source: Any, states: Any, weights: Any, has_biases: bool, *r
     with private.without_autocast():
         results = aten._cudnn_rnn(
             *(source, weights, each_layer, weights[0].detach(), hidden, cell, mode, size),
-            *(projection, layers, batch_first, dropout, trains, both, [], None),
+            *(projection, layers, batch_first, dropout, trains, both, batch_sizes, None),
         )
     return results[: 2 if cell is None else 3]
 

@@ -54,6 +54,12 @@ class KernelCall(NamedTuple):
         described = _described(args)
         if "cudnn_rnn" in str(operator):
             described = _with_cudnn_buffers(operator, described)
+        if "gemm_4bit" in str(operator) and args[0].is_contiguous():  # its rows choose its kernel
+            rows, width = args[0].shape[:-1].numel(), args[0].shape[-1]
+            described = (
+                described[0]._replace(shape=(rows, width), strides=(width, 1)),
+                *described[1:],
+            )
         return cls(str(operator), described, _described(tuple(kwargs.items())), settings)
 
     def apply_settings(self) -> None:

@@ -1,9 +1,8 @@
 """Real training steps, weighed by PyTorch's own count of its allocations."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np

@@ -10,7 +10,8 @@ from memviz.support.errors import UsageError
 
 def chunk_loss(model: Any) -> Any:
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    name, head = type(inner).__name__, getattr(inner, "get_output_embeddings", lambda: None)()
+    name = type(inner).__name__
+    head: Any = getattr(inner, "get_output_embeddings", lambda: None)()
     if not hasattr(functional, "linear_cross_entropy"):
         raise UsageError(f"PyTorch {torch.__version__} has no `F.linear_cross_entropy`.")
     if isinstance(loss := getattr(inner, "loss_function", None), _Chunked):
@@ -33,7 +34,8 @@ class _Chunked:
 
     def __init__(self, head: Any, usual: Any) -> None:
         self._head, self._usual = head, usual
-        self._is_on, self._hidden = False, None
+        self._is_on = False
+        self._hidden: Any = None
 
     def begin(self, model: Any, _: Any, kwargs: dict[str, Any]) -> None:
         self._is_on = model.training and kwargs.get("labels") is not None

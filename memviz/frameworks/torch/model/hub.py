@@ -17,7 +17,7 @@ USUAL_LENGTH = 2048
 MOST_LAYERS = 2000
 """So many come close to the limit on a step's operators, and take minutes to build."""
 _TRAINER_BATCH = 8
-_TRAINER_LOOP = {"optimizer": FUSED_ADAMW, "keep_output": False}
+_TRAINER_LOOP = {"optimizer": FUSED_ADAMW, "keep_output": False, "loop": "trainer"}
 """With the default `TrainingArguments`. `Trainer` takes only the loss from the output."""
 _OTHER_TASK = re.compile(r"For(\w*Classification|QuestionAnswering\w*|MultipleChoice)$")
 _COUNTS_LAYERS = re.compile("(layers?|blocks|depths?|experts)$")

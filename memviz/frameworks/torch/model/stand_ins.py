@@ -91,6 +91,8 @@ class StandIns:
 
     def _add_scales(self, name: str, weight: Any) -> None:
         """They keep their dtype."""
+        if (alias := vars(weight).get("CB")) is not None:  # a pickle may have parted the two
+            self._packed[address_of(alias)] = weight
         for key, each in scales_of(weight).items():
             with private.without_modes():
                 self._know(each, made := self._make(each, list(each.shape), each.dtype))
@@ -128,7 +130,9 @@ class StandIns:
         with _InCopy(self.of):
             given = (fsdp.without_fsdp(vars(e)) if fsdp.is_unit(e) else vars(e) for e in modules)
             copies = [{n: _copied(value, memo) for n, value in each.items()} for each in given]
-            for weight in filter(_is_subclass, self.step.weights.values()):  # a 4-bit one's scales
+            for weight in (
+                e for e in self.step.weights.values() if _is_subclass(e) or e.itemsize < 2
+            ):
                 vars(self.of(weight)).update({n: _copied(e, memo) for n, e in vars(weight).items()})
         shared = [self._args, self._kwargs, self._labels, self.step.workload.loss]
         shared += {*map(type, modules)}

@@ -74,6 +74,12 @@ class ModuleStep:
     def is_padded(self) -> bool:
         return "attention_mask" in self.inputs.tensors
 
+    @property
+    def is_really_run(self) -> bool:
+        """A named card may not be the one in this machine."""
+        is_here = self.device == "cpu" or (torch.cuda.is_available() and not self.workload.gpu)
+        return self.workload.real and is_here
+
     @cached_property
     def card(self) -> Card:
         """Of a step on CUDA."""

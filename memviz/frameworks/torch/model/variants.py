@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -20,7 +21,7 @@ from memviz.support.units import parse_count
 
 _NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 """As in the QLoRA paper."""
-_SETTINGS = {"nf4": _NF4, "int8": {"load_in_8bit": True}}
+_SETTINGS: dict[str, Any] = {"nf4": _NF4, "int8": {"load_in_8bit": True}}
 
 
 def varied(workload: Workload) -> Workload:
@@ -97,7 +98,8 @@ def _with_bitsandbytes(module: Any, settings: dict[str, Any], skipped: list[str]
         old = before[path]
         layer.train(old.training)
         layer.weight.data = torch.empty_like(layer.weight, dtype=old.weight.dtype)
-        layer.weight._quantize("meta")
+        with patch.dict(library.functional.name2qmap):  # or real weights would get a table of none
+            layer.weight._quantize("meta")
         layer.bias = None if old.bias is None else old.bias.requires_grad_(False)
     bits = 8 if isinstance(layer, library.nn.Linear8bitLt) else 4
     setattr(module, f"is_loaded_in_{bits}bit", True)  # by which peft chooses its layers

@@ -1,12 +1,14 @@
 """What is made of all that a `Watch` sees: laps, graphs, and at last the Report."""
 
 import _thread
+import copy
 import signal
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
@@ -48,6 +50,8 @@ class Account:
         """Is told of each "call" of a network, each "step" and each "shortage"."""
         self._passes, self._lap_start, self._is_closed = 0, time.monotonic(), False
         self._has_evaluated = self.updates_in_backward = False
+        self._again: tuple[str, Callable[..., Any]] | None = None
+        """A network's name and its tracer, which holds it alive. So only after a shortage."""
         private.when_cuda_starts(self._use_the_card)
         if not (self.laps or request.gpu or torch.cuda.device_count()):
             self._use(HostMeter())
@@ -128,7 +132,7 @@ class Account:
     def got_through(self, *phases: str) -> None:
         shortage = self.report.shortage
         if shortage and shortage.phase in phases and not self.report.went_on:
-            self.report.shortage = None
+            self.report.shortage = self._again = None
             said = f"It ran out of memory at {shortage.where}, and went on."
             self.report.remark(said)
 
@@ -157,6 +161,7 @@ class Account:
                 report.graphs[network.name] = within(
                     graph, report.timeline, network.last_step, self.request.plan
                 )
+        self._find_ways()
         report.is_compiled = private.has_compiled()
         if (log := standin.log()) and (sizes := log.assumed_sizes()):
             report.remark(f"Assumed, since only a card knows it: {'; '.join(sizes)}.")
@@ -168,6 +173,18 @@ class Account:
         if self.laps and self.device == "cpu":
             self.laps.meter.close()
         self.laps = None
+
+    def _find_ways(self) -> None:
+        """For the network with most weights, if the card has run short before any evaluation."""
+        report, find = self.report, self.request.find_ways
+        if not (find and self._again and report.room_bytes and report.shortage):
+            return
+        (name, again), self._again = self._again, None
+        if report.shortage.phase != EVALUATION:
+            retrace = partial(
+                import_module(_GRAPHS).with_options, graph := report.graphs[name], again
+            )
+            report.ways = find(graph, report.room_bytes, retrace)
 
     def _has_settled(self, laps: Laps) -> bool:
         """Every optimizer has its state, and a round of their steps has added nothing."""
@@ -194,10 +211,11 @@ class Account:
                     raise MemvizError(f"Only {_MOST_GRAPHS} networks of a script are traced.")
                 optimizers = network.optimizers or self.networks.optimizers_of(network)
                 gpu = self.request.gpu or self.request.traced_for
-                with private.with_torch_function():
-                    self.report.graphs[network.name] = import_module(_GRAPHS).traced(
-                        network, optimizers, "cuda" if gpu else self.device, gpu
-                    )
+                trace = partial(import_module(_GRAPHS).traced, copy.copy(network), optimizers)
+                trace = partial(trace, "cuda" if gpu else self.device, gpu)
+                self.report.graphs[network.name] = trace({})
+                if self.report.shortage and not self._again:
+                    self._again = network.name, trace
             except Exception as error:  # the script must not fail for our sake
                 self.report.untraced[network.name] = f"{network.name}: {without_real(error)}"
             network.let_go()

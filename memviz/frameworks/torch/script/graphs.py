@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -35,7 +35,13 @@ from memviz.support.units import format_size
 _NOTABLE_SHARE, _TOLERANCE = 0.002, 0.03
 
 
-def traced(network: Network, optimizers: list[Any], device: str, gpu: str | None) -> Graph:
+def traced(
+    network: Network,
+    optimizers: list[Any],
+    device: str,
+    gpu: str | None,
+    changes: Mapping[str, Any],
+) -> Graph:
     seen = network.largest or network.open
     assert seen is not None
     module, method = module_and_method(seen.model)
@@ -49,6 +55,7 @@ def traced(network: Network, optimizers: list[Any], device: str, gpu: str | None
         "autocast": seen.autocast or "none",
         "accumulate": network.accumulates,
         "keep_output": seen.keep_output,
+        "loop": seen.loop,
         "optimizer": _maker(optimizers, inner) if optimizers else "sgd",
     }
     if isinstance(module, torch.nn.parallel.DistributedDataParallel):
@@ -58,8 +65,9 @@ def traced(network: Network, optimizers: list[Any], device: str, gpu: str | None
     args, kwargs = seen.inputs
     # The first sets the batch, and a trainer may pass a count or a switch first.
     keywords = sorted(kwargs.items(), key=lambda each: not getattr(each[1], "ndim", 0))
-    workload = Workload(model, Arguments(tuple(args), dict(keywords)), **options)
+    workload = Workload(model, Arguments(tuple(args), dict(keywords)), **options | dict(changes))
     with _as_in(seen, inner):
+        workload = dispatch.varied(workload)
         try:
             [graph] = dispatch.trace_all(
                 [workload.changed(loss=seen.tape if seen.has_loss else None)]
@@ -80,8 +88,18 @@ def traced(network: Network, optimizers: list[Any], device: str, gpu: str | None
     return replace(graph, chosen=sizes, doubts=doubts, setup=setup)
 
 
+def with_options(graph: Graph, trace: Callable[..., Graph], changes: Mapping[str, Any]) -> Graph:
+    """A new trace of that graph's network, beside which the script holds as much."""
+    try:
+        other = trace(changes)
+    except Exception as error:  # the script must not fail for our sake
+        raise ModelError(without_real(error)) from None
+    return replace(other, setup=structs.replace(other.setup, held=graph.setup.held))
+
+
 def _as_in(seen: Pass, module: Any) -> ExitStack:
     with ExitStack() as stack:
+        stack.enter_context(private.with_torch_function())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(inner_plans_off())
         for part, is_training in seen.modes:
@@ -117,6 +135,10 @@ def _maker(optimizers: list[Any], module: Any) -> Callable[[list[Any]], Any]:
             if name not in ("step", "grad_scale", "found_inf"):  # a scheduler's, and a scaler's
                 vars(made)[name] = OrderedDict() if name.endswith("_hooks") else value
         made.state, made.param_groups = defaultdict(dict), []
+        if len(weights) != len(positions):  # it has been given adapters
+            learning = [each for each in weights if each.requires_grad]
+            made.param_groups = [optimizer.param_groups[0] | {"params": learning}]
+            return made
         for group in optimizer.param_groups:
             own = [weights[positions[id(e)]] for e in group["params"] if id(e) in positions]
             made.param_groups += [group | {"params": own}] * bool(own)

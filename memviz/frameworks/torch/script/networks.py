@@ -38,6 +38,7 @@ class Pass:
     """Whether each submodule is training."""
     is_sliced: bool
     """Its inputs are views of a whole dataset."""
+    loop: str
     tape: Tape | None = None
     has_loss: bool = False
     largest_output: "weakref.ref[Any] | None" = None

@@ -11,9 +11,9 @@ from memviz.frameworks.torch.script.watch import Watch
 
 
 @contextmanager
-def watching(name: str) -> Iterator[Report]:
+def watching(request: Request) -> Iterator[Report]:
     """The Report is whole once this has ended. Running out of memory ends it, and is no error."""
-    Watch(account := Account(Request(name), from_now=True))
+    Watch(account := Account(request, from_now=True))
     try:
         yield account.report
     except torch.OutOfMemoryError:

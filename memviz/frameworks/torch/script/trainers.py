@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from memviz.core.setup import LIGHTNING, PLAIN_LOOP, TRAINER
 from memviz.frameworks.script.frames import is_users, stack, variables_of
 from memviz.frameworks.torch.script.account import Account
 
@@ -50,17 +51,29 @@ def has_real_peers(account: Account) -> bool:
     return is_spread and not account.request.gpu
 
 
+def loop_now() -> str:
+    package, _ = _running()
+    return PLAIN_LOOP if not package else TRAINER if package == "transformers" else LIGHTNING
+
+
 def schedule(account: Account, evaluation: Evaluation, stop: Callable[[], None]) -> bool:
     """Whether a trainer runs. As this step ends it will do the rest, and call `stop`."""
-    for frame in stack():
+    package, trainer = _running()
+    if package:
+        _TRAINERS[package](sys.modules[package], trainer, account, evaluation, stop)
+    return bool(package)
+
+
+def _running() -> tuple[str, Any]:
+    """The trainer on the stack, after its package."""
+    for frame in (each for each in stack() if each.f_code.co_varnames[:1] == ("self",)):
         with variables_of(frame) as variables:
             trainer = variables.pop("self", None)
         for kind in type(trainer).__mro__:
             package = re.sub(r"\.trainer(\.trainer)?$", "", kind.__module__)
             if kind.__name__ == "Trainer" and package in _TRAINERS:
-                _TRAINERS[package](sys.modules[package], trainer, account, evaluation, stop)
-                return True
-    return False
+                return package, trainer
+    return "", None
 
 
 def _of_transformers(

@@ -22,6 +22,7 @@ from memviz.frameworks.torch.script.account import Account
 from memviz.frameworks.torch.script.meters import AGAIN
 from memviz.frameworks.torch.script.networks import Network, Pass
 from memviz.frameworks.torch.script.tape import Tape, Taping, autocast_of, blank_of
+from memviz.frameworks.torch.script.trainers import loop_now
 from memviz.frameworks.torch.storages import address_of
 
 
@@ -201,7 +202,9 @@ class Watch:
         modes = [(each, each.training) for each in module.modules()]
         is_sliced = bool(blanks.met) and all(map(_is_a_slice, blanks.met.values()))
         model = getattr(whole, network.method) if network.method else whole
-        network.open = Pass(model, inputs, elements, is_padded, autocast, modes, is_sliced)
+        network.open = Pass(
+            model, inputs, elements, is_padded, autocast, modes, is_sliced, loop_now()
+        )
         return True
 
     def _end_call(self, module: Any, result: Any) -> None:

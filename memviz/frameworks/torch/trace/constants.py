@@ -20,7 +20,13 @@ from memviz.frameworks.torch.model.stand_ins import real_on
 from memviz.frameworks.torch.model.step import ModuleStep
 from memviz.frameworks.torch.operators import Traits, asked, overwritten, tensors_in, traits_of
 from memviz.frameworks.torch.private import FakeTensor, pytree
-from memviz.frameworks.torch.storages import Layout, address_of, dispatches_itself, is_plain, packed_parts
+from memviz.frameworks.torch.storages import (
+    Layout,
+    address_of,
+    dispatches_itself,
+    is_plain,
+    packed_parts,
+)
 from memviz.frameworks.torch.trace.shortcuts import Shortcuts
 from memviz.support.errors import ModelError
 

@@ -86,7 +86,11 @@ class Doubts:
                 "For those of yours, open one rank's memory snapshot with `read_snapshot`."
             )
         method = getattr(getattr(module, "config", None), "quantization_config", None)
-        method = method.get("quant_method") if type(method) is dict else getattr(method, "quant_method", None)
+        method = (
+            method.get("quant_method")
+            if type(method) is dict
+            else getattr(method, "quant_method", None)
+        )
         if method and method not in ("bitsandbytes", "torchao"):
             yield (
                 f"its weights are quantized by {getattr(method, 'value', method)}, whose kernels "

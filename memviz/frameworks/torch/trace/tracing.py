@@ -3,7 +3,7 @@
 import re
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -40,6 +40,7 @@ from memviz.frameworks.torch.planned import plan_within
 from memviz.frameworks.torch.trace import updates
 from memviz.frameworks.torch.trace.backward import Backward, noting_wishes
 from memviz.frameworks.torch.trace.batch_axis import step_of
+from memviz.frameworks.torch.trace.computed import ComputedStep
 from memviz.frameworks.torch.trace.constants import NEEDS_VALUES, FakeStep
 from memviz.frameworks.torch.trace.doubts import Doubts, fixed_by_its_loss, with_batch_checked
 from memviz.frameworks.torch.trace.draws import Route, costliest
@@ -47,7 +48,13 @@ from memviz.frameworks.torch.trace.ledger import Ledger
 from memviz.frameworks.torch.trace.recorder import Recorder
 from memviz.structure.repeats import repeats
 from memviz.support.collector import without_collecting
-from memviz.support.errors import DeviceError, MemvizError, MismatchWarning, ModelError, UsageError, warn
+from memviz.support.errors import (
+    MemvizError,
+    MismatchWarning,
+    ModelError,
+    UsageError,
+    warn,
+)
 
 _NEEDS_A_REAL_RUN = (*NEEDS_VALUES, private.HasNoFakeKernel)
 _SIGNS_OF_VALUES = re.compile(
@@ -58,8 +65,6 @@ _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
 
 def trace(workload: Workload) -> Graph:
     step = step_for(workload)
-    if workload.real and step.device == "cuda" and not torch.cuda.is_available():
-        raise DeviceError('A real run on CUDA needs a GPU. Leave out real, or use device="cpu".')
     watchers: list[Doubts] = []
     if (is_cuda := step.device == "cuda") and torch.cuda.is_available():
         torch.cuda.init()  # or it starts during the first sketch, and the others take another path
@@ -116,7 +121,9 @@ def _with_evaluation(graph: Graph, workload: Workload) -> Graph:
     unused = dict.fromkeys(("eval_batch", "eval_samples", "optimizer", "accumulate"))
     evaluation = trace(workload.changed(training=False, batch=batch, **unused))
     setup = structs.replace(graph.setup, eval_batch=batch)
-    return replace(graph, evaluation=evaluation, setup=setup, refusal=graph.refusal or evaluation.refusal)
+    return replace(
+        graph, evaluation=evaluation, setup=setup, refusal=graph.refusal or evaluation.refusal
+    )
 
 
 def step_for(workload: Workload) -> ModuleStep:
@@ -170,7 +177,7 @@ def _standing_in(step: ModuleStep, size: Point) -> Iterator[tuple[StandIns, Fake
         # A card's own thread would number the nodes of a gradient within the step anew.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if step.workload.real:
+        if step.is_really_run:
             yield StandIns(step, size, real_on(step.device)), None
             return
         # Collecting would take a tenth of the time, and free cycles at random steps.
@@ -182,7 +189,7 @@ def _standing_in(step: ModuleStep, size: Point) -> Iterator[tuple[StandIns, Fake
             warnings.simplefilter("ignore")
         stack.enter_context(patch.object(private.FAKE_LOG, "disabled", True))  # it repeats errors
         stack.enter_context(fakes.fused_kernels(step.device, step.workload.gpu))
-        fake = FakeStep(step, size)
+        fake = (ComputedStep if step.workload.real else FakeStep)(step, size)
         yield StandIns(step, size, fake.stand_in), fake
 
 
@@ -225,7 +232,9 @@ def _record(
 
     with stand_ins.in_place(), noting_wishes():
         pass_over(step.module, twins)
-        recorder = Recorder(step.module, ledger, fakes.KERNELS | quantized.kernels() if fake else {}, doubts)
+        recorder = Recorder(
+            step.module, ledger, fakes.KERNELS | quantized.kernels() if fake else {}, doubts
+        )
         backward = Backward(recorder, accumulate=step.workload.accumulate)
         for entry in stand_ins.entries:
             recorder.declare(*entry)

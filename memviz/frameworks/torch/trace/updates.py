@@ -102,7 +102,9 @@ class Traced(NamedTuple):
     doubts: tuple[str, ...]
 
 
-def traced(make: Optimizer, weights: dict[str, Any], trained: list[Any], step: ModuleStep) -> Traced:
+def traced(
+    make: Optimizer, weights: dict[str, Any], trained: list[Any], step: ModuleStep
+) -> Traced:
     """The optimizers' first two updates, on the stand-ins of a step."""
     names = {address_of(weight): name for name, weight in weights.items()}
     for weight in trained:

@@ -1,0 +1,146 @@
+"""The changes that save memory: where each applies, what it costs, and what the user must write."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from memviz.core.graph import Graph
+from memviz.core.optimizers import ADAMW_8_BIT, FUSED_ADAMW
+from memviz.core.plan import Plan
+from memviz.core.setup import TORCH, TRAINER
+from memviz.core.sharding import DDP, FSDP
+from memviz.core.topology import Role
+from memviz.core.ways import Way
+from memviz.simulation.logits import scores_over_many_classes
+from memviz.support.units import ITEM_BYTES, format_share
+
+_RANK = 16
+_ADAPTERS = f"model = peft.get_peft_model(model, peft.LoraConfig(r={_RANK}))"
+_FOUR_BITS = (
+    "from_pretrained(..., quantization_config=BitsAndBytesConfig(load_in_4bit=True, "
+    'bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=torch.{}))'
+)
+
+
+def _line(graph: Graph, plain: str, of_trainer: str) -> str:
+    return of_trainer if graph.setup.loop == TRAINER else plain
+
+
+def free(graph: Graph) -> Iterator[Way]:
+    """They cost next to nothing."""
+    setup, on_a_card = graph.setup, graph.device == "cuda"
+    if setup.keep_output and graph.topology.outputs:
+        line = "del output  # before loss.backward()"
+        yield Way("letting go of the output", "none", line, True, {"keep_output": False})
+    if on_a_card and setup.optimizer.lower() in ("adam", "adamw"):
+        kind = "AdamW" if setup.optimizer.lower() == "adamw" else "Adam"
+        line = _line(graph, f"torch.optim.{kind}(..., fused=True)", f'optim="{FUSED_ADAMW}"')
+        yield Way("a fused optimizer", "none", line, True, {"optimizer": FUSED_ADAMW})
+    if on_a_card and not setup.expandable_segments:
+        line = "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+        yield Way("expandable segments", "none", line, True, {"expandable_segments": True})
+    if setup.eval_samples:
+        line = _line(graph, "outputs.append(output.cpu())", "eval_accumulation_steps=1")
+        yield Way("gathering on the CPU", "a slower evaluation", line, True, {"eval_samples": 0})
+    if setup.eval_batch > 1:
+        line = _line(graph, "DataLoader(..., batch_size=1)", "per_device_eval_batch_size=1")
+        yield Way("evaluating one by one", "a slower evaluation", line, True, {"eval_batch": 1})
+
+
+def chunked(graph: Graph) -> Iterator[Way]:
+    if graph.framework == TORCH and graph.length and scores_over_many_classes(graph):
+        price, line = "no logits while training", "model = mv.chunk_loss(model)"
+        yield Way("a chunked loss", price, line, True, {"chunked_loss": True})
+
+
+def smaller_batch(graph: Graph, batch: int) -> Way:
+    """BatchNorm's statistics are those of one pass, so with it accumulating is not the same."""
+    passes = graph.batch // batch
+    price = f"{passes} times the passes, at batch {batch}"
+    if graph.framework != TORCH:
+        return Way("a smaller batch", price, f"batch_size={batch}", False, {"batch": batch})
+    has_statistics = any(each.kind == "batch_norm" for each in graph.topology.forward)
+    steps = f"{passes} * ..." if graph.setup.accumulate else passes
+    line = _line(
+        graph,
+        f"batch_size={batch}; (loss / {passes}).backward(), and step after {passes} of those",
+        f"per_device_train_batch_size={batch}, gradient_accumulation_steps={steps}",
+    )
+    price += ", from which BatchNorm takes its statistics" * has_statistics
+    options = {"batch": batch, "accumulate": True}
+    return Way("a smaller batch with accumulation", price, line, not has_statistics, options)
+
+
+def planned(graph: Graph, plan: Plan, recompute: float) -> Way:
+    price = f"{format_share(recompute)} of the forward pass runs again"
+    if not plan.segments:
+        return Way("a plan", price, "model = mv.apply(model, plan)", True, plan=plan)
+    line = _line(graph, "mv.to_checkpoint_code(graph, plan, ...)", "gradient_checkpointing=True")
+    return Way("a checkpoint on every block", price, line, True, plan=plan)
+
+
+def more_cards(graph: Graph, cards: int) -> Way:
+    """They share the batch, as far as it goes."""
+    total = graph.batch * graph.cards
+    batch = graph.batch if graph.fixed_batch else -(-total // cards)
+    has_statistics = any(each.kind == "batch_norm" for each in graph.topology.forward)
+    is_same = batch * cards == total and not has_statistics
+    price = f"{cards} cards, at batch {batch} each"
+    line = f"torchrun --nproc-per-node {cards}; " + _line(
+        graph,
+        "fully_shard(block) for each block, then fully_shard(model)",
+        f'fsdp=True, fsdp_config={{"version": 2}}, per_device_train_batch_size={batch}',
+    )
+    options = {"sharding": FSDP, "cards": cards, "batch": batch}
+    return Way("more cards", price, line, is_same, options)
+
+
+def numerical(graph: Graph) -> Iterator[tuple[Way, float]]:
+    """Those that change training, the mildest first. Each comes with the least that it can take."""
+    if graph.framework != TORCH or not graph.training:
+        return
+    setup, resident, weights = graph.setup, graph.resident_bytes, graph.resident["weights"]
+    own = graph.topology.by_role[Role.PARAMETER].tolist()
+    is_quantized = any(ITEM_BYTES[graph.type_of(at).dtype] == 1 for at in own)
+    is_adapted = any("lora_" in graph.tensors[at].name for at in own)
+    is_wide = graph.dtype == "float32" and not is_quantized
+    has_bfloat16 = graph.device != "cuda" or (setup.capability or (8, 0)) >= (8, 0)
+    if is_wide and not setup.autocast:
+        dtype, flag = ("bfloat16", "bf16") if has_bfloat16 else ("float16", "fp16")
+        line = f'with torch.autocast("{graph.device}", torch.{dtype}):  # forward and loss'
+        price, line = f"feature maps in {dtype}", _line(graph, line, f"{flag}=True")
+        yield Way("mixed precision", price, line, False, {"autocast": dtype}), resident
+    is_adam = setup.optimizer.lower() in ("adam", "adamw", FUSED_ADAMW)
+    if graph.device == "cuda" and is_adam and not setup.master_weights:
+        line = _line(graph, "bitsandbytes.optim.AdamW8bit(...)", f'optim="{ADAMW_8_BIT}"')
+        options: dict[str, Any] = {"optimizer": ADAMW_8_BIT}
+        yield Way("an 8-bit optimizer", "its moments in 8 bits", line, False, options), weights
+    if is_wide and has_bfloat16:
+        price = "weights and updates in bfloat16, which loses small ones"
+        line = _line(graph, "model.bfloat16()", 'from_pretrained(..., dtype="bfloat16")')
+        options = {"dtype": "bfloat16", "autocast": "none"}
+        yield Way("bfloat16", price, line, False, options), weights / 2
+    if not any(each.kind in ("mm", "addmm") for each in graph.topology.forward[:-8]):
+        return  # a last linear layer is nothing to adapt
+    price = f"only adapters of rank {_RANK} are trained"
+    if not is_adapted and setup.sharding != DDP:
+        yield Way("LoRA", price, _ADAPTERS, False, {"lora": _RANK}), weights
+    if not is_quantized and graph.device == "cuda" and setup.sharding != FSDP:
+        price = "frozen weights in 4 bits" + f", and {price}" * (not is_adapted)
+        line = _FOUR_BITS.format(graph.dtype) + f"; {_ADAPTERS}" * (not is_adapted)
+        options = {"quantize": "nf4"} | ({} if is_adapted else {"lora": _RANK})
+        yield Way("QLoRA", price, line, False, options), graph.parameters / 2
+
+
+def together(ways: Sequence[Way]) -> Way:
+    """Later ones replace the options of earlier ones."""
+    prices = dict.fromkeys(each.price for each in ways if each.price != "none")
+    return Way(
+        " + ".join(each.name for each in ways),
+        "; ".join(prices) or "none",
+        "; ".join(
+            each.change.partition("  #")[0] if len(ways) > 1 else each.change for each in ways
+        ),
+        all(each.keeps_training for each in ways),
+        {name: value for each in ways for name, value in each.options.items()},
+        next((each.plan for each in ways if each.plan), None),
+    )

@@ -1,0 +1,237 @@
+"""`ways_out`: what each change would take, and the cheapest combination that fits."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from memviz import sources, zoo
+from memviz.core.graph import Graph
+from memviz.core.plan import Plan
+from memviz.core.run import Run
+from memviz.core.setup import TORCH
+from memviz.core.ways import Way, Ways
+from memviz.core.workload import as_workload
+from memviz.models import trace_for
+from memviz.planning.modules.choosing import module_plan
+from memviz.planning.search import search_plan
+from memviz.simulation.profile import Profile, simulate
+from memviz.sizing import changes
+from memviz.sizing.allowance import Allowance
+from memviz.sizing.capacity import Capacity
+from memviz.sizing.reach import SHARES_OF_THE_REST
+from memviz.sizing.verdicts import Verdict, verdict_for
+from memviz.support.errors import MemvizError, NeedsTraceError, UsageError
+from memviz.support.progress import progress_bar
+from memviz.support.units import Size, format_size
+
+Retrace = Callable[[Mapping[str, Any]], Graph]
+"""Traces the same model again, with these options too."""
+
+_NOTABLE_SAVING = 0.005
+_WITH_ACCUMULATION = 0.99
+"""Of the room. A loop that makes its gradients anew for each update places them otherwise."""
+_CARDS = (2, 4, 8, 16, 32, 64)
+
+
+def ways_out(
+    model: Any,
+    capacity: Size | None = None,
+    *,
+    inputs: Any = None,
+    allowance: Allowance | Size | None = None,
+    **options: Any,
+) -> Ways:
+    """Rank the changes that would make a run, a graph or a model fit, and give the line for each.
+
+    `capacity` is a size or a GPU's name; by default, the card that it was run or traced for. LoRA,
+    other dtypes and a chunked loss need new traces, so a bare graph has no figure for them.
+    """
+    run = model if isinstance(model, Run) else sources.saved_run(model)
+    if run and capacity is None and allowance is None and not options:
+        if run.ways:
+            return run.ways
+        capacity = run.room_bytes
+    limit = None if capacity is None else Capacity.of(capacity, allowance)
+    graph = trace_for(model, inputs, options, card=limit.card if limit else None)
+    if limit is None and not graph.setup.gpu:
+        raise UsageError(f'{graph.name} is traced for no card. Give a capacity, such as "T4".')
+    limit = limit or Capacity.of(graph.setup.gpu, allowance)
+    return ways_for(limit.graph_for(graph), limit, retracing(model, inputs, options, graph))
+
+
+def retracing(model: Any, inputs: Any, options: Mapping[str, Any], graph: Graph) -> Retrace:
+    def retrace(changed: Mapping[str, Any]) -> Graph:
+        workload = sources.opened(as_workload(model, inputs, options))
+        if isinstance(workload.model, Graph):
+            if not zoo.is_preset(graph):
+                raise NeedsTraceError("it needs the model itself, or a run with ways=True")
+            workload = zoo.workload(graph.name)
+        carried = {name: each for name, each in graph.chosen.items() if each is not None}
+        sizes = {"length": graph.length, "gpu": graph.setup.gpu or None}
+        return trace_for(workload.changed(**carried | sizes | dict(changed)), None, {})
+
+    return retrace
+
+
+def ways_for(graph: Graph, capacity: Capacity, retrace: Retrace, *, whole: bool = True) -> Ways:
+    """Unless it is `whole`, a model is traced again only where nothing else fits."""
+    trials = _Trials(graph, capacity, retrace)
+    with warnings.catch_warnings(action="ignore"):  # the graph itself has given them
+        plain, cheapest = trials.verdict([]), None
+        rows = trials.single()
+        if not plain.fits:
+            cheapest = trials.cheapest()
+        rows += trials.others(whole=whole)
+    least = (1 - _NOTABLE_SAVING) * plain.needed_bytes
+    rows = [each for each in rows if each.fits or (each.reserved_bytes or 0) < least]
+    if cheapest:
+        rows = [cheapest, *(each for each in rows if each.name != cheapest.name)]
+    subject = (
+        f"{graph.name}, {', '.join(graph.sizes_in_words)}, is predicted to take "
+        f"{format_size(plain.needed_bytes)} where there is room for {format_size(plain.room)}."
+    )
+    if plain.fits:
+        cheapest = Way("no change", "none", "", True, {}, None, plain.needed_bytes, True)
+    return Ways(subject, tuple(sorted(rows, key=_rank)), cheapest, graph.assumed)
+
+
+def _rank(way: Way) -> tuple[bool, float]:
+    """Those that fit stay in the order of their prices. The others go by how close they come."""
+    return not way.keeps_training, 0 if way.fits else way.reserved_bytes or math.inf
+
+
+class _Trials:
+    def __init__(self, graph: Graph, capacity: Capacity, retrace: Retrace) -> None:
+        self._graph, self._retrace = graph, retrace
+        self._room = capacity.room(verdict_for(graph))
+        self._traced: dict[frozenset[Any], Graph | MemvizError] = {frozenset(): graph}
+        shrinks = graph.training and not graph.fixed_batch
+        self._batches = [n for n in range(graph.batch // 2 * shrinks, 0, -1) if not graph.batch % n]
+
+    def verdict(self, ways: Sequence[Way]) -> Verdict:
+        way = changes.together(ways)
+        graph = self._graph_with(way.options)
+        # Not through `simulate`: a plan would bring the sizes that it was searched at.
+        profile = Profile(graph, way.plan or Plan(), graph.allocator, staged=False)
+        share = _WITH_ACCUMULATION if way.options.get("accumulate") else 1
+        return verdict_for(graph)(profile, int(share * self._room))
+
+    def single(self) -> list[Way]:
+        """Those that need no new trace, the cheapest first."""
+        graph = self._graph
+        ways = [*changes.free(graph), *self._with_smaller_batch([]), *self._with_plans([])]
+        if graph.framework == TORCH and graph.training:
+            with suppress(MemvizError):
+                ways += self._planned([], module_plan(graph))
+            shared = [changes.more_cards(graph, n) for n in _CARDS if n > graph.cards]
+            ways += [each for each in shared if self._judged([each]).fits][:1] or shared[-1:]
+        return [self._judged([each]) for each in ways]
+
+    def others(self, *, whole: bool) -> list[Way]:
+        ways = [*changes.chunked(self._graph), *(way for way, _ in changes.numerical(self._graph))]
+        with progress_bar("Trying changes", len(ways), "way", show=whole) as bar:
+            found = []
+            for way in ways:
+                is_known = whole or self._key(way.options) in self._traced
+                problem = "it needs a trace, which `ways_out` makes, or a run with ways=True"
+                found.append(self._judged([way]) if is_known else replace(way, problem=problem))
+                bar.update()
+        return found
+
+    def cheapest(self) -> Way | None:
+        """Training is changed only if it must be, and then as mildly as it can."""
+        graph, numerical = self._graph, list(changes.numerical(self._graph))
+        optimizer = [way for way, _ in numerical if "optimizer" in way.options]
+        bases: list[list[Way]] = [[]]
+        for way in (way for way, least in numerical if least <= self._room):
+            bases += [[way], *([way, each] for each in optimizer if "dtype" in way.options)]
+        may_shrink = bool(self._batches) and changes.smaller_batch(graph, 1).keeps_training
+        tries = [(bases[0], False)] * (not may_shrink) + [(each, True) for each in bases]
+        for base, shrinks in tries:
+            with suppress(MemvizError):
+                for extra in ([], *([each] for each in changes.chunked(graph))):
+                    if found := self._completed([*base, *extra], shrinks=shrinks):
+                        return self._judged(found)
+                    if self._is_hopeless(base):
+                        break
+        return None
+
+    def _completed(self, base: list[Way], *, shrinks: bool) -> list[Way] | None:
+        """With what is free, then a smaller batch, then a plan, as far as each is needed."""
+        taken = {name for each in base for name in each.options}
+        spare = [each for each in changes.free(self._graph) if taken.isdisjoint(each.options)]
+        ways = [*base, *spare]
+        if self._is_hopeless(base):
+            return None
+        if shrinks and not self.verdict(ways).fits:
+            ways += self._with_smaller_batch(ways)
+        if not self.verdict(ways).fits:
+            ways += self._with_plans(ways)
+        if not self.verdict(ways).fits:
+            return None
+        for each in reversed(spare):
+            fewer = [other for other in ways if other is not each]
+            ways = fewer if self.verdict(fewer).fits else ways
+        return ways
+
+    def _is_hopeless(self, ways: list[Way]) -> bool:
+        graph = self._graph_with(changes.together(ways).options)
+        gradients = (
+            0 if graph.accumulates else graph.storage.nbytes[list(graph.topology.trained)].sum()
+        )
+        return bool(graph.resident_bytes - graph.resident["inputs"] + gradients > self._room)
+
+    def _with_smaller_batch(self, ways: list[Way]) -> list[Way]:
+        """The largest part of the batch that fits, or else the smallest."""
+        parts = [changes.smaller_batch(self._graph, each) for each in self._batches]
+        return [
+            next((e for e in parts if self._judged([*ways, e]).fits), last) for last in parts[-1:]
+        ]
+
+    def _with_plans(self, ways: list[Way]) -> list[Way]:
+        """The least recomputation that fits, or else the least memory."""
+        graph = self._graph_with(changes.together(ways).options)
+        least = self._planned(ways, search_plan(graph, effort="quick", progress=False))
+        if not least or not (verdict := self.verdict([*ways, *least])).fits:
+            return least
+        rest = max(verdict.room - verdict.passes_bytes, 0)
+        for share in SHARES_OF_THE_REST:
+            budget, start = verdict.profile.budget_bytes + int(share * rest), [verdict.profile.plan]
+            looser = self._planned(
+                ways, search_plan(graph, budget, "quick", start=start, progress=False)
+            )
+            if looser and self.verdict([*ways, *looser]).fits:
+                return looser
+        return least
+
+    def _planned(self, ways: list[Way], plan: Plan) -> list[Way]:
+        graph = self._graph_with(changes.together(ways).options)
+        return [changes.planned(graph, plan, simulate(graph, plan).recompute)] * bool(
+            plan.recomputed
+        )
+
+    def _judged(self, ways: Sequence[Way]) -> Way:
+        way = changes.together(ways)
+        try:
+            verdict = self.verdict(ways)
+            return replace(way, reserved_bytes=verdict.needed_bytes, fits=verdict.fits)
+        except MemvizError as error:
+            return replace(way, problem=str(error))
+
+    def _key(self, options: Mapping[str, Any]) -> frozenset[Any]:
+        """Those that need a new trace."""
+        return frozenset(each for each in options.items() if not self._graph.takes(**dict([each])))
+
+    def _graph_with(self, options: Mapping[str, Any]) -> Graph:
+        if (key := self._key(options)) not in self._traced:
+            try:
+                self._traced[key] = self._retrace(dict(key))
+            except MemvizError as error:
+                self._traced[key] = error
+        if isinstance(graph := self._traced[key], MemvizError):
+            raise graph
+        return graph.at(**{name: each for name, each in options.items() if (name, each) not in key})
