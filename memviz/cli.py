@@ -214,7 +214,8 @@ def run(
         output=output,
     )
     text = json.dumps(result.figures()) if as_json else f"\n{result!r}"
-    text += f"\n\n{result.ways!r}" if ways and result.ways and not as_json else ""
+    if ways and result.ways and not as_json:
+        text = f"\n{replace(result, advice='')!r}\n\n{result.ways!r}"
     print(text, file=sys.stderr if is_piped else sys.stdout, flush=True)
     if out:
         result.save(out)

@@ -108,9 +108,7 @@ def test_plans_that_are_made_from_a_plan_keep_its_setting(gpt2):
     assert gpt2.adopt(plan).setting == mv.stage_plan(gpt2, {}, plan).setting == plan.setting
 
 
-@pytest.mark.parametrize(
-    "option", [{"autocast": "none"}, {"training": False}, {"accumulate": True}]
-)
+@pytest.mark.parametrize("option", [{"autocast": "none"}, {"training": False}, {"quantize": "nf4"}])
 def test_what_only_a_trace_can_change_is_never_taken_in_silence(gpt2, option):
     with pytest.raises(mv.UsageError, match="needs the model itself"):
         gpt2.at(**option)

@@ -13,13 +13,14 @@ from memviz.core.graph import Graph
 from memviz.core.setup import Setup
 from memviz.core.timeline import Timeline, Use
 from memviz.core.topology import Role
-from memviz.iteration.extras import EVALUATED, Extra
+from memviz.iteration.extras import Extra
 from memviz.iteration.fsdp import RankStep
 from memviz.iteration.kernels import with_kernel_steps
 
 _WHOLE = 2
 """So many passes at each end have all their steps. The others only give their outputs."""
 _MOST_BATCHES = 500
+_REASON = "needed for the evaluation"
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def evaluation_of(graph: Graph, step: Timeline, setup: Setup) -> Evaluation:
 
     def add(name: str, nbytes: float, start: int, end: int, role: Use) -> None:
         extras.extend(
-            [Extra(name, int(nbytes), int(start), int(end), role, EVALUATED)] * (int(nbytes) > 0)
+            [Extra(name, int(nbytes), int(start), int(end), role, _REASON)] * (int(nbytes) > 0)
         )
 
     for number, start, end, next_end in zip(shown, starts, starts[1:], starts[2:], strict=False):

@@ -21,11 +21,10 @@ _RESIDENT = {
     Role.PARAMETER_GRADIENT: Use.WEIGHT_GRADIENT,
     Role.INPUT: Use.INPUT,
 }
-_STAYS, HELD, _UPDATE, EVALUATED = REASONS = (
+_STAYS, HELD, _UPDATE = REASONS = (
     "stays between iterations",
     "the loop holds it until its step ends",
     "needed for the update",
-    "needed for the evaluation",
 )
 _OF_AN_RNN = re.compile(r"(.*?)(weight|bias)_[ih][hr]_l\d+(_reverse)?")
 WORKSPACE_SIZES = _CUBLAS_BYTES, _LARGE_CUBLAS_BYTES, _CUBLAS_LT_BYTES = 8_519_680, 32 * MIB, MIB

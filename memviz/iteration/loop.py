@@ -145,7 +145,8 @@ def _joined(
 
     name_codes = len(own.names.values) + np.arange(len(extras))
     type_codes = np.array(types) % (len(own.types.values) + 1)  # the last is for none
-    reason_codes = [own.reasons.values.index(each) for each in reasons]
+    wordings = [*own.reasons.values, *sorted(set(reasons).difference(own.reasons.values))]
+    reason_codes = [wordings.index(each) for each in reasons]
     return Buffers(
         names=Coded(
             [*own.names.values, *names], column(own.names.codes, own.names.codes, name_codes)
@@ -153,9 +154,7 @@ def _joined(
         types=Coded(
             [*own.types.values, (None, "")], column(own.types.codes, own.types.codes, type_codes)
         ),
-        reasons=Coded(
-            own.reasons.values, column(own.reasons.codes, own.reasons.codes, reason_codes)
-        ),
+        reasons=Coded(wordings, column(own.reasons.codes, own.reasons.codes, reason_codes)),
         nbytes=column(own.nbytes, own.nbytes, nbytes),
         roles=column(own.roles, own.roles, roles),
         starts=column(own.starts + clock.first, own.starts + clock.second, starts),

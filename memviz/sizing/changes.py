@@ -85,6 +85,7 @@ def more_cards(graph: Graph, cards: int) -> Way:
     has_statistics = any(each.kind == "batch_norm" for each in graph.topology.forward)
     is_same = batch * cards == total and not has_statistics
     price = f"{cards} cards, at batch {batch} each"
+    price += f", and so {batch * cards} in all" * (batch * cards != total)
     line = f"torchrun --nproc-per-node {cards}; " + _line(
         graph,
         "fully_shard(block) for each block, then fully_shard(model)",

@@ -170,7 +170,10 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     ),
     aten.native_layer_norm_backward.default: _layer_norm_backward,
     **{each: partial(_laid_out_as_its_input, each, at) for each, at in _KEEP_THE_LAYOUT.items()},
-    **{e: partial(_reduced_in_place, e) for e in (aten.mse_loss.default, aten.smooth_l1_loss.default)},
+    **{
+        e: partial(_reduced_in_place, e)
+        for e in (aten.mse_loss.default, aten.smooth_l1_loss.default)
+    },
     aten._grouped_mm.default: _grouped_mm,
     aten.clone.default: _clone,
 }

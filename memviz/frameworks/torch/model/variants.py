@@ -1,6 +1,7 @@
 """A model as it would be with adapters, quantized weights or a chunked loss, built without data."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -132,7 +133,7 @@ def _with_adapters(module: Any, lora: Any) -> Any:
             fan_in_fan_out=is_transposed,
         )
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # about merging
             return peft.get_peft_model(module, copy.deepcopy(lora))
     except ValueError as error:
         raise UsageError(f"peft cannot add these adapters: {str(error).rstrip('.')}.") from None

@@ -16,8 +16,6 @@ from memviz.frameworks.torch.private import FakeTensor, pytree
 from memviz.frameworks.torch.storages import Layout, is_plain
 from memviz.frameworks.torch.trace.constants import NEEDS_VALUES, FakeStep
 
-_PACKS = torch.ops.aten._pack_padded_sequence.default
-
 
 class ComputedStep(FakeStep):
     def stand_in(self, tensor: Any, shape: list[int], dtype: Any) -> Any:
@@ -32,7 +30,9 @@ class ComputedStep(FakeStep):
         tensors = tensors_in((args, tuple(kwargs.values())))
         on_card = next((each.device for each in tensors if each.is_cuda), None)
         device = torch.device(kwargs.get("device") or on_card or "cpu")
-        if operator is _PACKS:  # the lengths go in, and the batch's sizes come out, on the CPU
+        if (
+            traits.kind == "pack_padded_sequence"
+        ):  # the lengths go in, and the batch's sizes come out, on the CPU
             data, sizes = self._on_the_cpu(operator, args, kwargs)
             return self._placed(data, device), sizes
         if device.type == "cpu":
