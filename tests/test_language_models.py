@@ -98,3 +98,18 @@ def test_three_points_give_a_dimensions_law(factor, power, per_sample, offset):
     points = ((2, 100), (3, 20), (4, 131_060))
     law = exact_law(points, tuple(dimension(*point) for point in points))
     assert value_of(law, 7, 777) == dimension(7, 777)
+
+
+@pytest.mark.slow
+def test_fit_says_whether_its_plan_can_be_exported_and_has_one_that_can():
+    fit = mv.fit(mv.zoo.graph("torch:llama-3-8b-lora"), "40GiB", effort="quick")
+    at_its_batch = fit.profile.given
+    assert "def add_checkpoints" in mv.to_checkpoint_code(at_its_batch, fit.exportable_plan)
+    if fit.exportable_plan is fit.plan:
+        assert "or exported" in repr(fit)
+    else:
+        reach = mv.fit(fit.graph, "40GiB", plan=fit.exportable_plan).planned_batch
+        assert (
+            f"not exported as checkpoints that fit. `exportable_plan` can, and reaches batch {reach}."
+            in repr(fit)
+        )

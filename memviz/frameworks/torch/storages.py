@@ -68,7 +68,8 @@ def scales_of(weight: Any) -> dict[str, Any]:
 def packed_parts(weight: Any) -> list[Any]:
     """Of a quantized weight. They may be whole numbers, but choose no model's path."""
     own = [weight] * (weight.dtype in (torch.uint8, torch.int8))
-    return [*own, *inner_tensors(weight).values(), *scales_of(weight).values()]
+    inner = filter(torch.is_tensor, inner_tensors(weight).values())  # a shard also names its mesh
+    return [*own, *inner, *scales_of(weight).values()]
 
 
 def is_plain(tensor: Any) -> bool:
