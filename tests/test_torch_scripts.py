@@ -402,6 +402,20 @@ def test_a_batch_that_is_sliced_from_the_data_takes_no_memory():
     assert predicted == pytest.approx(recorded(4000).timeline.allocated_bytes, rel=0.01)
 
 
+def test_gradients_that_are_cleared_only_before_backward_are_predicted():
+    with mv.record() as run:
+        model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(12)))
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            loss = model(torch.ones(256, 256)).sum()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    predicted = mv.simulate(run.graph).iteration.allocated_bytes
+    assert predicted == pytest.approx(run.timeline.allocated_bytes, rel=0.03)
+    assert "gradients held through the forward pass" in run.graph.assumed
+
+
 def test_a_tensor_of_any_size_is_recorded_in_its_phase():
     layer = nn.Linear(4, 4)
     with mv.record() as run:

@@ -14,7 +14,9 @@ from memviz.simulation.logits import scores_over_many_classes
 from memviz.support.units import ITEM_BYTES, format_share
 
 _RANK = 16
-_ADAPTERS = f"model = peft.get_peft_model(model, peft.LoraConfig(r={_RANK}))"
+_ADAPTERS = f"model = peft.get_peft_model(model, peft.LoraConfig(r={_RANK}{{}}))"
+_OWN_FOUR_BITS = 'bitsandbytes.nn.Linear4bit(..., quant_type="nf4") in place of each nn.Linear'
+_OWN_CHUNKS = "F.linear_cross_entropy(hidden, head.weight, labels, options=...)"
 _FOUR_BITS = (
     "from_pretrained(..., quantization_config=BitsAndBytesConfig(load_in_4bit=True, "
     'bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=torch.{}))'
@@ -23,6 +25,10 @@ _FOUR_BITS = (
 
 def _line(graph: Graph, plain: str, of_trainer: str) -> str:
     return of_trainer if graph.setup.loop == TRAINER else plain
+
+
+def _is_of_transformers(graph: Graph) -> bool:
+    return bool(graph.positions or graph.setup.loop == TRAINER)
 
 
 def free(graph: Graph) -> Iterator[Way]:
@@ -48,8 +54,8 @@ def free(graph: Graph) -> Iterator[Way]:
 
 def chunked(graph: Graph) -> Iterator[Way]:
     if graph.framework == TORCH and graph.length and scores_over_many_classes(graph):
-        price, line = "no logits while training", "model = mv.chunk_loss(model)"
-        yield Way("a chunked loss", price, line, True, {"chunked_loss": True})
+        line = "model = mv.chunk_loss(model)" if _is_of_transformers(graph) else _OWN_CHUNKS
+        yield Way("a chunked loss", "no logits while training", line, True, {"chunked_loss": True})
 
 
 def smaller_batch(graph: Graph, batch: int) -> Way:
@@ -123,11 +129,14 @@ def numerical(graph: Graph) -> Iterator[tuple[Way, float]]:
     if not any(each.kind in ("mm", "addmm") for each in graph.topology.forward[:-8]):
         return  # a last linear layer is nothing to adapt
     price = f"only adapters of rank {_RANK} are trained"
+    is_theirs = _is_of_transformers(graph)
+    adapters = _ADAPTERS.format("" if is_theirs else ', target_modules="all-linear"')
     if not is_adapted and setup.sharding != DDP:
-        yield Way("LoRA", price, _ADAPTERS, False, {"lora": _RANK}), weights
+        yield Way("LoRA", price, adapters, False, {"lora": _RANK}), weights
     if not is_quantized and graph.device == "cuda" and setup.sharding != FSDP:
         price = "frozen weights in 4 bits" + f", and {price}" * (not is_adapted)
-        line = _FOUR_BITS.format(graph.dtype) + f"; {_ADAPTERS}" * (not is_adapted)
+        line = _FOUR_BITS.format(graph.dtype) if is_theirs else _OWN_FOUR_BITS
+        line += f"; {adapters}" * (not is_adapted)
         options = {"quantize": "nf4"} | ({} if is_adapted else {"lora": _RANK})
         yield Way("QLoRA", price, line, False, options), graph.parameters / 2
 

@@ -32,6 +32,7 @@ from memviz.simulation.profile import simulate
 from memviz.support.errors import ModelError
 from memviz.support.units import format_size
 
+_OLD_GRADIENTS = "the last iteration's gradients"
 _NOTABLE_SHARE, _TOLERANCE = 0.002, 0.03
 
 
@@ -94,7 +95,8 @@ def with_options(graph: Graph, trace: Callable[..., Graph], changes: Mapping[str
         other = trace(changes)
     except Exception as error:  # the script must not fail for our sake
         raise ModelError(without_real(error)) from None
-    return replace(other, setup=structs.replace(other.setup, held=graph.setup.held))
+    setup = structs.replace(other.setup, held=graph.setup.held, loop=graph.setup.loop)
+    return replace(other, setup=setup)
 
 
 def _as_in(seen: Pass, module: Any) -> ExitStack:
@@ -158,8 +160,12 @@ def within(graph: Graph, timeline: Timeline, last_step: int, plan: Plan | None) 
         return graph
     backwards = np.cumsum(phases == BACKWARD)
     start = forward[backwards[forward] == backwards[forward[-1]]][0]
-    held = (e for e in _held(graph, timeline, start, phases) if e.nbytes > _least(timeline))
-    graph = replace(graph, setup=structs.replace(graph.setup, held=tuple(held)))
+    found = {
+        e.name: e for e in _held(graph, timeline, start, phases) if e.nbytes > _least(timeline)
+    }
+    loop = LIGHTNING if found.pop(_OLD_GRADIENTS, None) else graph.setup.loop  # it clears them late
+    setup = structs.replace(graph.setup, held=tuple(found.values()), loop=loop)
+    graph = replace(graph, setup=setup)
     if plan or not last_step or timeline.origin.device != graph.device:
         return graph  # the run is no measure of this prediction
     failed = np.array([name.startswith(OUT_OF_MEMORY) for name in steps.names.values])
@@ -207,5 +213,5 @@ def _held(graph: Graph, timeline: Timeline, start: int, phases: Any) -> Iterator
     yield Held("the script's other tensors", others)
     yield Held("the rest of the batch", total(grows & ~is_brief) - resident(Use.INPUT), tokens)
     yield Held("the last iteration's results", total(grows & is_brief), tokens, True)
-    if not graph.setup.accumulate and graph.setup.loop != LIGHTNING:
-        yield Held("the last iteration's gradients", total(is_gradient & is_brief), 0, True)
+    if not graph.setup.accumulate:
+        yield Held(_OLD_GRADIENTS, total(is_gradient & is_brief), 0, True)
