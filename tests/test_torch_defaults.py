@@ -138,8 +138,8 @@ def test_a_plans_accumulation_is_followed_or_refused_and_never_dropped():
     graph = mv.trace(model, x, accumulate=True)
     plan = mv.search_plan(graph, effort="quick")
     assert mv.explore(model, x, plan).profile.graph.setup.accumulate
-    with pytest.raises(mv.UsageError, match="another accumulate"):
-        mv.explore(model, x).plan = plan
+    (later := mv.explore(model, x)).plan = plan
+    assert later.profile.graph.setup.accumulate
     with pytest.raises(mv.UsageError, match="needs the model itself"):
         graph.at(accumulate=False)
     other = mv.search_plan(mv.trace(model, x, batch=2, optimizer="sgd"), effort="quick")

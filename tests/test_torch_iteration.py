@@ -211,8 +211,9 @@ def test_fit_judges_by_the_iteration_and_says_what_would_help():
         True,
     )
     assert found.profile.total_bytes < 0.9 * found.capacity_bytes
-    for words in ("in the optimizer's step", "fused=True, with which it fits", "output kept"):
+    for words in ("in the optimizer's step", "Adam(..., fused=True)", "output kept"):
         assert words in repr(found)
+    assert found.ways.cheapest.name == "a fused optimizer"
     assert "allowance: workspace" not in found.bill().index
     assert fit(optimizer=partial(torch.optim.Adam, fused=True)).batch > 0
 

@@ -74,7 +74,7 @@ def test_quantized_weights_count_once_however_they_are_given_and_train_the_same(
 def test_other_quantizations_are_refused_by_their_name(tmp_path):
     settings = llama().config.to_dict() | {"quantization_config": {"quant_method": "awq"}}
     (tmp_path / "config.json").write_text(json.dumps(settings))
-    with pytest.raises(mv.ModelError, match="quantized by awq"):
+    with pytest.raises(mv.ModelError, match=r"quantized weights.*awq"):
         mv.trace(tmp_path)
     with pytest.raises(mv.UsageError, match="no linear layer"):
         mv.trace(nn.Conv1d(4, 4, 1), (torch.ones(2, 4, 4),), quantize="nf4")

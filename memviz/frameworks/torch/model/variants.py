@@ -76,9 +76,11 @@ def _quantize(module: Any, name: str, how: str | Mapping[str, Any]) -> None:
     if isinstance(how, str):
         floats = (each.dtype for each in module.parameters() if each.is_floating_point())
         how = _SETTINGS[how] | {"bnb_4bit_compute_dtype": next(floats, None)}
-    if (method := how.get("quant_method", "bitsandbytes")) not in _QUANTIZERS:
+    is_theirs = how.get("load_in_4bit") or how.get("load_in_8bit")  # older configs name no method
+    method = how.get("quant_method", "bitsandbytes" if is_theirs else "an unnamed method")
+    if method not in _QUANTIZERS:
         raise ModelError(
-            f"{name} has weights quantized by {method}, whose kernels memviz does not follow. Give "
+            f"{name} has quantized weights, whose kernels memviz does not follow ({method}). Give "
             'the model that it was made from; quantize="nf4" then asks for 4 bits.'
         )
     is_theirs = isinstance(module, transformers.PreTrainedModel)
