@@ -333,6 +333,8 @@ def ways(
     capacity: Annotated[str | None, _option("--capacity", "SIZE", "Or a GPU's name.")] = None,
 ) -> Answer:
     """Rank the changes that would make it fit, each with its price and the line to change."""
+    if subject.plan:
+        raise UsageError("`ways` finds its own plans. Leave out --plan, or give it to `fit`.")
     is_plain_run = not subject.options and sources.saved_run(subject.model)
     found = mv.ways_out(subject.model if is_plain_run else subject.traceable, capacity)
     rows = found.table().reset_index().to_dict("records")

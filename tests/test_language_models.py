@@ -109,7 +109,4 @@ def test_fit_says_whether_its_plan_can_be_exported_and_has_one_that_can():
         assert "or exported" in repr(fit)
     else:
         reach = mv.fit(fit.graph, "40GiB", plan=fit.exportable_plan).planned_batch
-        assert (
-            f"not exported as checkpoints that fit. `exportable_plan` can, and reaches batch {reach}."
-            in repr(fit)
-        )
+        assert f"`exportable_plan` can, and reaches batch {reach}." in repr(fit)

@@ -1,6 +1,8 @@
 """Loops and models that are not the usual ones, against real runs on the CPU."""
 
 import json
+import pickle
+from functools import partial
 
 import command
 import lightning
@@ -176,3 +178,18 @@ def test_with_batchnorm_a_plan_is_preferred_to_a_smaller_batch(tmp_path):
     graph.save(tmp_path / "graph.json")
     done = command.run("ways", tmp_path / "graph.json", "--capacity", room, "--json")
     assert json.loads(done.stdout)["cheapest"] == "a plan"
+
+
+def test_the_ways_out_start_from_the_training_as_it_is():
+    model, inputs = stack(12), (torch.ones(4096, 256),)
+    planned = mv.trace(mv.apply(model, mv.module_plan(mv.trace(model, inputs))), inputs)
+    assert mv.ways_out(planned, allocated(planned)).cheapest.name == "no change"
+    inference = mv.trace(model, inputs, training=False)
+    assert mv.ways_out(inference, allocated(inference) // 2).cheapest.name == "a smaller batch"
+    fit = mv.fit(model, "64MiB", inputs=inputs, keep="*", effort="quick")
+    assert fit.ways.rows and not any(each.plan for each in fit.ways.rows)
+    assert pickle.loads(pickle.dumps(fit)).batch == fit.batch
+
+    third_moment = partial(torch.optim.AdamW, amsgrad=True)
+    graph = mv.trace(model, (torch.ones(1, 256),), gpu="T4", optimizer=third_moment)
+    assert not any("optimizer" in each.name for each in mv.ways_out(graph, "20MiB").rows)

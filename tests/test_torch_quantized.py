@@ -127,3 +127,18 @@ def test_logits_that_are_capped_are_not_chunked():
     model = transformers.Gemma2ForCausalLM(transformers.Gemma2Config(num_hidden_layers=1, **sizes))
     with pytest.raises(mv.UsageError, match="more with its logits"):
         mv.chunk_loss(model.train())(**tokens(1, 8))
+
+
+def test_a_chunked_loss_is_summed_in_float32():
+    model, inputs = llama().bfloat16(), tokens(8, 128)
+    inputs["labels"] = inputs["labels"].masked_fill(inputs["labels"] < 20, -100)
+    expected = model(**inputs).loss.item()
+    assert mv.chunk_loss(model)(**inputs).loss.item() == pytest.approx(expected, rel=1e-3)
+
+
+def test_asking_for_adapters_leaves_a_weight_of_any_class_as_it_is():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model[0].weight = type("Tagged", (nn.Parameter,), {})(model[0].weight.data)
+    graph = mv.trace(model, (torch.ones(2, 8),), lora=4, dtype="bfloat16")
+    assert graph.parameters == 2 * (72 + 64)
+    assert all(each.requires_grad and each.dtype == torch.float32 for each in model.parameters())

@@ -129,6 +129,18 @@ print("left", torch.cuda.memory_allocated())
     assert "left 0" in capfd.readouterr().out
 
 
+def test_a_script_that_ends_by_itself_still_gets_its_ways_out():
+    text = """import torch
+layers = (torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.GELU()) for _ in range(8))
+model = torch.nn.Sequential(*layers).cuda()
+model(torch.empty(1 << 18, 1024, device="cuda")).sum().backward()
+"""
+    run = mv.run(written(text), gpu="T4")
+    assert run.fits is False and run.ways["a plan"].fits and run.ways.cheapest.change in run.advice
+    run.save("run.json")
+    assert mv.ways_out("run.json") == run.ways
+
+
 def test_a_plan_for_another_model_is_refused():
     graph = mv.trace(nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))), (torch.ones(99, 8),))
     with pytest.raises(mv.PlanError, match="another model"):

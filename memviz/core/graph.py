@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import structs
@@ -31,6 +31,8 @@ from memviz.support.errors import (
 from memviz.support.files import FilePath, read_json
 from memviz.support.patterns import Patterns, as_patterns, select
 from memviz.support.units import device_kind
+
+T = TypeVar("T")
 
 _AS_GIVEN = {"loop", "eval_batch", "eval_samples"}
 _MASK_ALIGNMENT = 8
@@ -241,7 +243,11 @@ class Graph(Step):
 
     @property
     def _between_shards(self) -> list[int]:
-        return _crossing(self.topology)(self.blocks) if self.sharding == FSDP else []
+        return (
+            _for_blocks(shards.crossing_operators, self.topology, self.blocks)
+            if self.sharding == FSDP
+            else []
+        )
 
     def why_kept(self, position: int) -> str:
         """For a forward operator that a plan names in vain, worded to follow "it"."""
@@ -414,7 +420,8 @@ class Graph(Step):
         graph = replace(self, setup=structs.replace(self.setup, sharding=engine, cards=count))
         if (engine == FSDP) == (self.sharding == FSDP):
             return graph
-        return graph._rewired(lambda own: _released(own)(self.blocks if engine == FSDP else None))
+        blocks = self.blocks if engine == FSDP else None
+        return graph._rewired(lambda own: _for_blocks(shards.with_gradients_released, own, blocks))
 
     def _rewired(self, change: Callable[[Topology], Topology]) -> "Graph":
         other = self.other and structs.replace(self.other, topology=change(self.other.topology))
@@ -438,13 +445,16 @@ def _accumulating(topology: Topology) -> Topology:
 
 
 @remembered
-def _released(topology: Topology) -> Callable[[tuple[str, ...] | None], Topology]:
-    return cache(partial(shards.with_gradients_released, topology))
+def _by_blocks(_: Topology) -> dict[object, Any]:
+    return {}
 
 
-@remembered
-def _crossing(topology: Topology) -> Callable[[tuple[str, ...]], list[int]]:
-    return cache(partial(shards.crossing_operators, topology))
+def _for_blocks(work: Callable[[Topology, Any], T], topology: Topology, blocks: object) -> T:
+    """Remembered with the topology, in a form that can be pickled with it."""
+    if (key := (work.__name__, blocks)) not in (known := _by_blocks(topology)):
+        known[key] = work(topology, blocks)
+    result: T = known[key]
+    return result
 
 
 @remembered

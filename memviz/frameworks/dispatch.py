@@ -52,7 +52,9 @@ def framework_of(workload: Workload) -> Framework:
 
 def varied(workload: Workload) -> Workload:
     """A graph keeps such options, and will say that it cannot take them."""
-    is_asked = any(workload.options.get(name) is not None for name in VARIANTS)
+    is_asked = any(
+        (own := workload.options.get(name)) is not None and own is not False for name in VARIANTS
+    )
     is_model = not isinstance(workload.model, Graph)
     return framework_of(workload).varied(workload) if is_asked and is_model else workload
 

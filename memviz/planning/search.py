@@ -1,9 +1,10 @@
 """`search_plan`: structured starting plans, then annealing on the framework's real allocator."""
 
 import math
+import threading
 import warnings
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -80,6 +81,15 @@ def search_plan(
     return search.plan_of(best)
 
 
+class _InTurn(Executor):
+    """A script that has ended is still advised, but Python then starts no more threads."""
+
+    def submit(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        done: Future[Any] = Future()
+        done.set_result(work(*args, **kwargs))
+        return done
+
+
 class Search:
     """One search: its starting plans, its population, its threads and its progress."""
 
@@ -93,7 +103,11 @@ class Search:
         self._starts: dict[bytes, Mask] = {}
         self._add_starts(graph.mask(plan) for plan in (Plan(), graph.plan, *start))
         self._populations: list[Population] = []
-        self._threads = ThreadPoolExecutor(min(core_count(), 2 * self._effort.pairs))
+        self._threads: Executor = (
+            ThreadPoolExecutor(min(core_count(), 2 * self._effort.pairs))
+            if threading.main_thread().is_alive()
+            else _InTurn()
+        )
         self._bar: Any = None
         self.interrupted = False
 

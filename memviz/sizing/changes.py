@@ -1,7 +1,11 @@
 """The changes that save memory: where each applies, what it costs, and what the user must write."""
 
+import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from memviz.core.graph import Graph
 from memviz.core.optimizers import ADAMW_8_BIT, FUSED_ADAMW
@@ -16,6 +20,10 @@ from memviz.support.units import ITEM_BYTES, format_share
 _RANK = 16
 _ADAPTERS = f"model = peft.get_peft_model(model, peft.LoraConfig(r={_RANK}{{}}))"
 _OWN_FOUR_BITS = 'bitsandbytes.nn.Linear4bit(..., quant_type="nf4") in place of each nn.Linear'
+_WHOLE_EMBEDDINGS = (
+    '; GlobalOptimManager.get_instance().register_module_override(embedding, "weight", '
+    '{"optim_bits": 32})'
+)
 _OWN_CHUNKS = "F.linear_cross_entropy(hidden, head.weight, labels, options=...)"
 _FOUR_BITS = (
     "from_pretrained(..., quantization_config=BitsAndBytesConfig(load_in_4bit=True, "
@@ -31,13 +39,32 @@ def _is_of_transformers(graph: Graph) -> bool:
     return bool(graph.positions or graph.setup.loop == TRAINER)
 
 
+def _has_plain_adam(graph: Graph) -> bool:
+    """A traced one of that name may have a third moment, or 8 bits."""
+    if graph.setup.optimizer.lower() not in ("adam", "adamw", FUSED_ADAMW):
+        return False
+    usual = graph.at(optimizer="adamw").resident["optimizer state"]
+    return math.isclose(graph.resident["optimizer state"], usual, rel_tol=0.01)
+
+
+def _has_batch_statistics(graph: Graph) -> bool:
+    """InstanceNorm runs BatchNorm's kernel too, on a batch of one with more channels."""
+    norms = (each for each in graph.topology.forward if each.kind == "batch_norm")
+    return any(graph.type_of(e.outputs[0]).shape[0] > 1 or graph.batch == 1 for e in norms)
+
+
+def _weighed(graph: Graph, parts: int) -> str:
+    """A mean over tokens is not the mean of its parts' means, where padding differs."""
+    return "(loss * its_labels / all_labels)" if graph.length else f"(loss / {parts})"
+
+
 def free(graph: Graph) -> Iterator[Way]:
     """They cost next to nothing."""
     setup, on_a_card = graph.setup, graph.device == "cuda"
     if setup.keep_output and graph.topology.outputs:
         line = "del output  # before loss.backward()"
         yield Way("letting go of the output", "none", line, True, {"keep_output": False})
-    if on_a_card and setup.optimizer.lower() in ("adam", "adamw"):
+    if on_a_card and _has_plain_adam(graph) and setup.optimizer != FUSED_ADAMW:
         kind = "AdamW" if setup.optimizer.lower() == "adamw" else "Adam"
         line = _line(graph, f"torch.optim.{kind}(..., fused=True)", f'optim="{FUSED_ADAMW}"')
         yield Way("a fused optimizer", "none", line, True, {"optimizer": FUSED_ADAMW})
@@ -55,20 +82,27 @@ def free(graph: Graph) -> Iterator[Way]:
 def chunked(graph: Graph) -> Iterator[Way]:
     if graph.framework == TORCH and graph.length and scores_over_many_classes(graph):
         line = "model = mv.chunk_loss(model)" if _is_of_transformers(graph) else _OWN_CHUNKS
-        yield Way("a chunked loss", "no logits while training", line, True, {"chunked_loss": True})
+        yield Way(
+            "a chunked loss",
+            "the last layer runs twice, and training gives no logits",
+            line,
+            True,
+            {"chunked_loss": True},
+        )
 
 
 def smaller_batch(graph: Graph, batch: int) -> Way:
     """BatchNorm's statistics are those of one pass, so with it accumulating is not the same."""
     passes = graph.batch // batch
     price = f"{passes} times the passes, at batch {batch}"
-    if graph.framework != TORCH:
-        return Way("a smaller batch", price, f"batch_size={batch}", False, {"batch": batch})
-    has_statistics = any(each.kind == "batch_norm" for each in graph.topology.forward)
+    if graph.framework != TORCH or not graph.training:
+        line = f"batch_size={batch}"
+        return Way("a smaller batch", price, line, not graph.training, {"batch": batch})
+    has_statistics = _has_batch_statistics(graph)
     steps = f"{passes} * ..." if graph.setup.accumulate else passes
     line = _line(
         graph,
-        f"batch_size={batch}; (loss / {passes}).backward(), and step after {passes} of those",
+        f"batch_size={batch}; {_weighed(graph, passes)}.backward(), and step after {passes}",
         f"per_device_train_batch_size={batch}, gradient_accumulation_steps={steps}",
     )
     price += ", from which BatchNorm takes its statistics" * has_statistics
@@ -88,13 +122,13 @@ def more_cards(graph: Graph, cards: int) -> Way:
     """They share the batch, as far as it goes."""
     total = graph.batch * graph.cards
     batch = graph.batch if graph.fixed_batch else -(-total // cards)
-    has_statistics = any(each.kind == "batch_norm" for each in graph.topology.forward)
-    is_same = batch * cards == total and not has_statistics
+    is_same = batch * cards == total and not _has_batch_statistics(graph)
     price = f"{cards} cards, at batch {batch} each"
     price += f", and so {batch * cards} in all" * (batch * cards != total)
     line = f"torchrun --nproc-per-node {cards}; " + _line(
         graph,
-        "fully_shard(block) for each block, then fully_shard(model)",
+        f"batch_size={batch}; fully_shard(block) for each block, then fully_shard(model)"
+        + f"; {cards} * {_weighed(graph, cards)}" * bool(graph.length),
         f'fsdp=True, fsdp_config={{"version": 2}}, per_device_train_batch_size={batch}',
     )
     options = {"sharding": FSDP, "cards": cards, "batch": batch}
@@ -109,24 +143,31 @@ def numerical(graph: Graph) -> Iterator[tuple[Way, float]]:
     own = graph.topology.by_role[Role.PARAMETER].tolist()
     is_quantized = any(ITEM_BYTES[graph.type_of(at).dtype] == 1 for at in own)
     is_adapted = any("lora_" in graph.tensors[at].name for at in own)
+    kinds = [each.kind for each in graph.topology.forward]
     is_wide = graph.dtype == "float32" and not is_quantized
     has_bfloat16 = graph.device != "cuda" or (setup.capability or (8, 0)) >= (8, 0)
     if is_wide and not setup.autocast:
         dtype, flag = ("bfloat16", "bf16") if has_bfloat16 else ("float16", "fp16")
-        line = f'with torch.autocast("{graph.device}", torch.{dtype}):  # forward and loss'
+        line = f'with torch.autocast("{graph.device}", torch.{dtype}): ...'
+        line += "" if has_bfloat16 else "; and a torch.amp.GradScaler"
         price, line = f"feature maps in {dtype}", _line(graph, line, f"{flag}=True")
         yield Way("mixed precision", price, line, False, {"autocast": dtype}), resident
-    is_adam = setup.optimizer.lower() in ("adam", "adamw", FUSED_ADAMW)
-    if graph.device == "cuda" and is_adam and not setup.master_weights:
-        line = _line(graph, "bitsandbytes.optim.AdamW8bit(...)", f'optim="{ADAMW_8_BIT}"')
+    if graph.device == "cuda" and _has_plain_adam(graph) and not setup.master_weights:
+        has_tables = "embedding" in kinds
+        line = "bitsandbytes.optim.AdamW8bit(...)" + _WHOLE_EMBEDDINGS * has_tables
+        line = _line(graph, line, f'optim="{ADAMW_8_BIT}"')
         options: dict[str, Any] = {"optimizer": ADAMW_8_BIT}
         yield Way("an 8-bit optimizer", "its moments in 8 bits", line, False, options), weights
     if is_wide and has_bfloat16:
         price = "weights and updates in bfloat16, which loses small ones"
-        line = _line(graph, "model.bfloat16()", 'from_pretrained(..., dtype="bfloat16")')
+        line = _line(
+            graph,
+            "model.bfloat16(), and any inputs of floats too",
+            'from_pretrained(..., dtype="bfloat16")',
+        )
         options = {"dtype": "bfloat16", "autocast": "none"}
         yield Way("bfloat16", price, line, False, options), weights / 2
-    if not any(each.kind in ("mm", "addmm") for each in graph.topology.forward[:-8]):
+    if {"mm", "addmm"}.isdisjoint(kinds[:-8]):
         return  # a last linear layer is nothing to adapt
     price = f"only adapters of rank {_RANK} are trained"
     is_theirs = _is_of_transformers(graph)
@@ -139,6 +180,14 @@ def numerical(graph: Graph) -> Iterator[tuple[Way, float]]:
         line += f"; {adapters}" * (not is_adapted)
         options = {"quantize": "nf4"} | ({} if is_adapted else {"lora": _RANK})
         yield Way("QLoRA", price, line, False, options), graph.parameters / 2
+
+
+def with_its_layers(way: Way, graph: Graph) -> Way:
+    """peft knows where to put adapters only in some models, so the line names what was traced."""
+    names = (each.name for each in graph.tensors if each.role is Role.PARAMETER)
+    layers = sorted({found[1] for each in names if (found := re.search(r"(\w+)\.lora_A", each))})
+    change = way.change.replace(f"r={_RANK})", f"r={_RANK}, target_modules={layers})")
+    return replace(way, change=change)
 
 
 def together(ways: Sequence[Way]) -> Way:

@@ -1,6 +1,6 @@
 """`fit`: the largest batch, the longest sequence or the fewest cards, with and without a plan."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -29,7 +29,7 @@ from memviz.sizing.images import sides_of, with_sides
 from memviz.sizing.reach import Reach
 from memviz.sizing.resolutions import Resolution
 from memviz.sizing.verdicts import Verdict
-from memviz.sizing.ways_out import Retrace, retracing, ways_for
+from memviz.sizing.ways_out import retracing, ways_for
 from memviz.support.errors import MemvizError, PlanError, ShapeError, UsageError
 from memviz.support.files import FilePath
 from memviz.support.patterns import Patterns
@@ -58,7 +58,7 @@ class Fit:
     """Without recomputation."""
     planned_batch: int
     plan: Plan
-    _retrace: Retrace | None = None
+    _find_ways: Callable[[], Ways] | None = None
     """Only where the graph's own size does not fit, since it holds the model."""
     length: int | None = None
     planned_length: int | None = None
@@ -82,7 +82,7 @@ class Fit:
     @cached_property
     def ways(self) -> Ways | None:
         """What would make the graph's own size fit, if it does not without a plan."""
-        return self._retrace and ways_for(self.graph, self.capacity, self._retrace, whole=False)
+        return self._find_ways() if self._find_ways else None
 
     @cached_property
     def exportable_plan(self) -> Plan | None:
@@ -150,6 +150,10 @@ class Fit:
                 }
             )
         return Table(Table(rows).set_index("devices"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle leaves the model behind."""
+        return vars(self) | {"_find_ways": None}
 
     def __repr__(self) -> str:
         return "\n".join([*self._sentences(), repr(self.bill())])
@@ -306,7 +310,8 @@ def fit(
     made_for = structs.replace(axis.at(planned).setting, capacity=limit.as_typed)
     plan = replace(best, setting=made_for)
     is_short = not plain or (axis.name != CARDS and plain < axis.own)
-    return Fit(axis, limit, plan=plan, _retrace=retrace if is_short else None, **sizes)
+    find_ways = partial(ways_for, graph, limit, retrace, whole=False, keep=keep)
+    return Fit(axis, limit, plan=plan, _find_ways=find_ways if is_short else None, **sizes)
 
 
 def _cannot_grow(axis: Axis, verdict: Verdict) -> str:

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -25,6 +26,7 @@ from memviz.sizing.capacity import Capacity
 from memviz.sizing.reach import SHARES_OF_THE_REST
 from memviz.sizing.verdicts import Verdict, verdict_for
 from memviz.support.errors import MemvizError, NeedsTraceError, UsageError
+from memviz.support.patterns import Patterns
 from memviz.support.progress import progress_bar
 from memviz.support.units import Size, format_size
 
@@ -34,6 +36,7 @@ Retrace = Callable[[Mapping[str, Any]], Graph]
 _NOTABLE_SAVING = 0.005
 _WITH_ACCUMULATION = 0.99
 """Of the room. A loop that makes its gradients anew for each update places them otherwise."""
+_UNTRACED = "give `ways_out` the model itself, or run its script with ways=True"
 _CARDS = (2, 4, 8, 16, 32, 64)
 
 
@@ -68,7 +71,7 @@ def retracing(model: Any, inputs: Any, options: Mapping[str, Any], graph: Graph)
         workload = sources.opened(as_workload(model, inputs, options))
         if isinstance(workload.model, Graph):
             if not zoo.is_preset(graph):
-                raise NeedsTraceError("it needs the model itself, or a run with ways=True")
+                raise NeedsTraceError(_UNTRACED)
             workload = zoo.workload(graph.name)
         carried = {name: each for name, each in graph.chosen.items() if each is not None}
         sizes = {"length": graph.length, "gpu": graph.setup.gpu or None}
@@ -77,9 +80,11 @@ def retracing(model: Any, inputs: Any, options: Mapping[str, Any], graph: Graph)
     return retrace
 
 
-def ways_for(graph: Graph, capacity: Capacity, retrace: Retrace, *, whole: bool = True) -> Ways:
+def ways_for(
+    graph: Graph, capacity: Capacity, retrace: Retrace, *, whole: bool = True, keep: Patterns = ()
+) -> Ways:
     """Unless it is `whole`, a model is traced again only where nothing else fits."""
-    trials = _Trials(graph, capacity, retrace)
+    trials = _Trials(graph, capacity, retrace, keep)
     with warnings.catch_warnings(action="ignore"):  # the graph itself has given them
         plain, cheapest = trials.verdict([]), None
         rows = trials.single()
@@ -105,18 +110,19 @@ def _rank(way: Way) -> tuple[bool, float]:
 
 
 class _Trials:
-    def __init__(self, graph: Graph, capacity: Capacity, retrace: Retrace) -> None:
+    def __init__(self, graph: Graph, capacity: Capacity, retrace: Retrace, keep: Patterns) -> None:
+        self._keep, self._search = keep, partial(search_plan, keep=keep, progress=False)
         self._graph, self._retrace = graph, retrace
         self._room = capacity.room(verdict_for(graph))
         self._traced: dict[frozenset[Any], Graph | MemvizError] = {frozenset(): graph}
-        shrinks = graph.training and not graph.fixed_batch
+        shrinks = not graph.fixed_batch
         self._batches = [n for n in range(graph.batch // 2 * shrinks, 0, -1) if not graph.batch % n]
 
     def verdict(self, ways: Sequence[Way]) -> Verdict:
         way = changes.together(ways)
         graph = self._graph_with(way.options)
         # Not through `simulate`: a plan would bring the sizes that it was searched at.
-        profile = Profile(graph, way.plan or Plan(), graph.allocator, staged=False)
+        profile = Profile(graph, way.plan or graph.plan, graph.allocator, staged=False)
         share = _WITH_ACCUMULATION if way.options.get("accumulate") else 1
         return verdict_for(graph)(profile, int(share * self._room))
 
@@ -126,7 +132,7 @@ class _Trials:
         ways = [*changes.free(graph), *self._with_smaller_batch([]), *self._with_plans([])]
         if graph.framework == TORCH and graph.training:
             with suppress(MemvizError):
-                ways += self._planned([], module_plan(graph))
+                ways += [] if self._keep else self._planned([], module_plan(graph))
             shared = [changes.more_cards(graph, n) for n in _CARDS if n > graph.cards]
             ways += [each for each in shared if self._judged([each]).fits][:1] or shared[-1:]
         return [self._judged([each]) for each in ways]
@@ -137,7 +143,7 @@ class _Trials:
             found = []
             for way in ways:
                 is_known = whole or self._key(way.options) in self._traced
-                problem = "it needs a trace, which `ways_out` makes, or a run with ways=True"
+                problem = _UNTRACED
                 found.append(self._judged([way]) if is_known else replace(way, problem=problem))
                 bar.update()
         return found
@@ -195,15 +201,13 @@ class _Trials:
     def _with_plans(self, ways: list[Way]) -> list[Way]:
         """The least recomputation that fits, or else the least memory."""
         graph = self._graph_with(changes.together(ways).options)
-        least = self._planned(ways, search_plan(graph, effort="quick", progress=False))
+        least = self._planned(ways, self._search(graph, effort="quick"))
         if not least or not (verdict := self.verdict([*ways, *least])).fits:
             return least
         rest = max(verdict.room - verdict.passes_bytes, 0)
         for share in SHARES_OF_THE_REST:
             budget, start = verdict.profile.budget_bytes + int(share * rest), [verdict.profile.plan]
-            looser = self._planned(
-                ways, search_plan(graph, budget, "quick", start=start, progress=False)
-            )
+            looser = self._planned(ways, self._search(graph, budget, "quick", start=start))
             if looser and self.verdict([*ways, *looser]).fits:
                 return looser
         return least
@@ -218,6 +222,11 @@ class _Trials:
         way = changes.together(ways)
         try:
             verdict = self.verdict(ways)
+            way = (
+                changes.with_its_layers(way, verdict.profile.graph)
+                if "lora" in way.options
+                else way
+            )
             return replace(way, reserved_bytes=verdict.needed_bytes, fits=verdict.fits)
         except MemvizError as error:
             return replace(way, problem=str(error))

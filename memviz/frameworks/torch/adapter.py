@@ -42,7 +42,8 @@ class PyTorch(Framework):
                 "Without a GPU, the torch.autocast around this call does not show whether it is "
                 'enabled. Give autocast="float16" or "bfloat16", or call this outside it.'
             )
-        if hasattr(module_and_method(workload.model)[0], "configure_optimizers"):
+        kinds = type(module_and_method(workload.model)[0]).__mro__
+        if any(each.__name__ == "LightningModule" for each in kinds):
             own = None if workload.master_weights else OwnOptimizers()
             workload = workload.usually(loop=LIGHTNING, optimizer=own)
         return workload.changed(device=workload.device or device, autocast=autocast)

@@ -246,7 +246,12 @@ class Exploration:
                 f"The plan was made with another {' and '.join(names)}, which takes a new trace. "
                 "Give it to `explore` with the model."
             )
-        self._take(plan, None, **{n: e for n, e in carried.items() if OPTIONS[n].after_tracing})
+        taken = {
+            n
+            for n, e in carried.items()
+            if OPTIONS[n].after_tracing or e != getattr(graph.setup, n, e)
+        }
+        self._take(plan, None, **{n: e for n, e in carried.items() if n in taken})
 
     def _take(self, plan: Plan, capacity: Size | None, **sizes: Any) -> None:
         """The plan's own card is shown too, where this graph can be judged on it."""

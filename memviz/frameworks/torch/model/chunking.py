@@ -17,11 +17,10 @@ def chunk_loss(model: Any) -> Any:
     if isinstance(loss := getattr(inner, "loss_function", None), _Chunked):
         return model
     is_causal = getattr(loss, "__name__", "") == "ForCausalLMLoss"
-    if not is_causal or type(head) is not torch.nn.Linear or head.bias is not None:
-        raise UsageError(
-            f"{name} is no causal language model of transformers' with a plain last layer. Write "
-            "its loss with `F.linear_cross_entropy`."
-        )
+    if not is_causal or inner.config.is_encoder_decoder:
+        raise UsageError(f"{name} is no causal language model of transformers'. {_WRITE_IT}")
+    if type(head) is not torch.nn.Linear or head.bias is not None:
+        raise UsageError(f"The last layer of {name} has a bias, or is wrapped. {_WRITE_IT}")
     inner.loss_function = chunked = _Chunked(head, loss)
     head.forward = chunked.score
     inner.register_forward_hook(chunked.end, always_call=True)
@@ -38,6 +37,8 @@ class _Chunked:
         self._hidden: Any = None
 
     def begin(self, model: Any, _: Any, kwargs: dict[str, Any]) -> None:
+        if model.get_output_embeddings() is not self._head:
+            raise UsageError("Its last layer has been replaced. Call `chunk_loss` after that.")
         self._is_on = model.training and kwargs.get("labels") is not None
 
     def score(self, hidden: Any) -> Any:
@@ -59,11 +60,11 @@ class _Chunked:
             logits.flatten(0, -2).to(self._head.weight.dtype),
             self._head.weight,
             targets.flatten().to(logits.device),
-            reduction="mean" if count is None else "sum",
+            reduction="none",  # or it would sum in the weights' dtype
             ignore_index=ignored,
             options=torch.nn.LinearCrossEntropyOptions(),
         ).float()
-        return loss if count is None else loss / count
+        return loss.sum() / ((targets != ignored).sum() if count is None else count)
 
     def end(self, _model: Any, _args: Any, output: Any) -> Any:
         was_on, is_unused = self._is_on, self._hidden is not None
@@ -77,6 +78,7 @@ class _Chunked:
         return type(output)(**{name: each for name, each in output.items() if name != "logits"})
 
 
+_WRITE_IT = "Write its loss with `F.linear_cross_entropy`."
 _CHANGES_ITS_LOGITS = (
     "This model does more with its logits than hand them to its loss, so they cannot be chunked."
 )

@@ -52,11 +52,16 @@ def optimizers_for(module: Any, optimizer: Optimizer) -> list[Any]:
 
 def _configured_by(module: Any) -> list[Any]:
     """Lightning's method may need its trainer, and then the usual optimizer stands in."""
-    with suppress(Exception):
+    try:
         given = pytree.tree_leaves(module.configure_optimizers())
         if found := [each for each in given if isinstance(each, torch.optim.Optimizer)]:
             return found
-    return [OF_PYTORCH["adamw"](module.parameters())]
+        cause = "gives no optimizer"
+    except Exception as error:
+        cause = f"fails ({str(error).rstrip('.')})"
+    usual = OF_PYTORCH["adamw"](module.parameters())
+    usual.doubt = f"configure_optimizers {cause}, so AdamW stands in. Give optimizer= for yours."
+    return [usual]
 
 
 def _as_trainer_makes(name: str, module: Any) -> Any:

@@ -16,7 +16,7 @@ from memviz.frameworks.torch.model.inputs import dtype_named
 from memviz.frameworks.torch.model.libraries import imported
 from memviz.frameworks.torch.model.wrappers import module_and_method, unwrapped
 from memviz.frameworks.torch.operators import tensors_held_by
-from memviz.frameworks.torch.storages import inner_tensors
+from memviz.frameworks.torch.storages import packed_parts
 from memviz.support.errors import ModelError, UsageError
 from memviz.support.units import parse_count
 
@@ -34,9 +34,13 @@ def varied(workload: Workload) -> Workload:
         raise UsageError(f"{name} is sharded already. Give it before `fully_shard`.")
     module, dtype = _without_data(module), workload.dtype
     if hasattr(module, "peft_config") and (workload.quantize or lora):
+        if not hasattr(module, "unload"):
+            raise UsageError(f"{name} has prompts from peft. Give the model that is inside it.")
         lora, module = lora or module.peft_config[module.active_adapter], module.unload()
         vars(module).pop("peft_config", None)
     if dtype and (workload.quantize or lora):  # adapters and scales stay in float32
+        if any(map(_is_quantized, module.parameters())):
+            raise UsageError(f"{name} is quantized already, and so keeps its dtype.")
         module, dtype = module.to(dtype_named(dtype)), None
     if workload.quantize:
         _quantize(module, name, workload.quantize)
@@ -52,14 +56,20 @@ def varied(workload: Workload) -> Workload:
     return changed.changed(**dict.fromkeys(VARIANTS)).usually(name=name)
 
 
+def _is_quantized(weight: Any) -> bool:
+    return bool(packed_parts(weight)) and not weight.requires_grad
+
+
 def _without_data(module: Any) -> Any:
-    """Buffers are shared, since their values may choose the model's path."""
+    """Quantized weights are shared. So are buffers, whose values may choose the model's path."""
     memo: dict[int, Any] = {id(each): each for each in module.buffers()}
     for weight in module.parameters():
-        if type(weight) is torch.nn.Parameter:
-            blank = torch.empty_like(weight, device="meta")
+        if not _is_quantized(weight):
+            blank = torch.empty_strided(
+                weight.shape, weight.stride(), dtype=weight.dtype, device="meta"
+            )
             memo[id(weight)] = torch.nn.Parameter(blank, weight.requires_grad)
-        else:  # it is quantized already
+        else:
             memo |= {id(each): each for each in (weight, *tensors_held_by(vars(weight)))}
     memo |= {id(e): e for part in module.modules() for e in [vars(part).get("_trainer")]}
     try:
@@ -71,7 +81,7 @@ def _without_data(module: Any) -> Any:
 def _quantize(module: Any, name: str, how: str | Mapping[str, Any]) -> None:
     """`how` may be the `quantization_config` of a checkpoint."""
     transformers = imported("transformers")
-    if any(each.itemsize < 2 or inner_tensors(each) for each in module.parameters()):
+    if any(map(_is_quantized, module.parameters())):
         raise UsageError(f"{name} is quantized already.")
     if isinstance(how, str):
         floats = (each.dtype for each in module.parameters() if each.is_floating_point())

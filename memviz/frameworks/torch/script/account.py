@@ -184,7 +184,10 @@ class Account:
             retrace = partial(
                 import_module(_GRAPHS).with_options, graph := report.graphs[name], again
             )
-            report.ways = find(graph, report.room_bytes, retrace)
+            try:
+                report.ways = find(graph, report.room_bytes, retrace)
+            except Exception as error:  # the report must not be lost for their sake
+                report.remark(f"The ways out could not be ranked: {error!r}.")
 
     def _has_settled(self, laps: Laps) -> bool:
         """Every optimizer has its state, and a round of their steps has added nothing."""

@@ -135,4 +135,5 @@ def traced(
     kinds = dict.fromkeys(type(each).__name__ for each in optimizers)
     name = str(make) if isinstance(make, TrainersOptimizer) else " and ".join(kinds)
     updates = Updates(tuple(log.steps), counts[0], tuple(allocations))
-    return Traced(name, updates, tuple(log.doubts(name)))
+    own = filter(None, (getattr(each, "doubt", "") for each in optimizers))
+    return Traced(name, updates, (*own, *log.doubts(name)))
