@@ -3,20 +3,21 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from msgspec import structs
 
+from memviz.core import rewiring
 from memviz.core import sharding as shards
 from memviz.core.faults import setup_fault, step_fault
 from memviz.core.formats import open_record, save_record
 from memviz.core.plan import Plan, Setting, as_plan, unaccompanied, unsafe_to_recompute
 from memviz.core.setup import PLAIN, TORCH, Setup
 from memviz.core.sharding import FSDP, NONE
-from memviz.core.step import Step, Timing, remembered
+from memviz.core.step import Step, Timing
 from memviz.core.storage import Storage
-from memviz.core.topology import Integers, Mask, Role, Tensor, Topology
+from memviz.core.topology import Mask, Topology
 from memviz.core.workload import OPTIONS, choices_among, parse_options, stated_among
 from memviz.support.cards import card_named
 from memviz.support.errors import (
@@ -31,8 +32,6 @@ from memviz.support.errors import (
 from memviz.support.files import FilePath, read_json
 from memviz.support.patterns import Patterns, as_patterns, select
 from memviz.support.units import device_kind
-
-T = TypeVar("T")
 
 _AS_GIVEN = {"loop", "eval_batch", "eval_samples"}
 _MASK_ALIGNMENT = 8
@@ -155,7 +154,7 @@ class Graph(Step):
         graph = replace(self, name=name, setup=setup)
         if given.get("accumulate") and not setup.accumulate:
             accumulating = structs.replace(setup, accumulate=True)
-            graph = replace(graph._rewired(_accumulating), setup=accumulating)
+            graph = replace(graph._rewired(rewiring.accumulating), setup=accumulating)
         graph = graph._spread(given.get("sharding"), given.get("cards"))
         return graph.staged(given["stages"]) if given.get("stages") else graph
 
@@ -182,7 +181,7 @@ class Graph(Step):
         """The step with what the loop holds of it to the end, which a budget must cover."""
         if not (self.setup.keep_output and self.topology.outputs):
             return self
-        return replace(self, topology=_holding_outputs(self.topology))
+        return replace(self, topology=rewiring.holding_outputs(self.topology))
 
     @cached_property
     def setting(self) -> Setting:
@@ -234,7 +233,7 @@ class Graph(Step):
     def recomputable(self) -> Mask:
         """Whether each forward operator may run again. One is kept if its copies cost as much."""
         allowed = self.topology.recomputable.copy()
-        operators, tensors, signs = _copy_terms(self.topology)
+        operators, tensors, signs = rewiring.copy_terms(self.topology)
         saving = np.zeros(len(allowed), dtype=np.int64)
         np.add.at(saving, operators, signs * self.nbytes[tensors])
         allowed[operators] &= saving[operators] > 0
@@ -244,7 +243,7 @@ class Graph(Step):
     @property
     def _between_shards(self) -> list[int]:
         return (
-            _for_blocks(shards.crossing_operators, self.topology, self.blocks)
+            rewiring.for_blocks(shards.crossing_operators, self.topology, self.blocks)
             if self.sharding == FSDP
             else []
         )
@@ -421,49 +420,10 @@ class Graph(Step):
         if (engine == FSDP) == (self.sharding == FSDP):
             return graph
         blocks = self.blocks if engine == FSDP else None
-        return graph._rewired(lambda own: _for_blocks(shards.with_gradients_released, own, blocks))
+        return graph._rewired(
+            lambda own: rewiring.for_blocks(shards.with_gradients_released, own, blocks)
+        )
 
     def _rewired(self, change: Callable[[Topology], Topology]) -> "Graph":
         other = self.other and structs.replace(self.other, topology=change(self.other.topology))
         return replace(self, topology=change(self.topology), other=other)
-
-
-@remembered
-def _holding_outputs(topology: Topology) -> Topology:
-    made = (each for each in topology.outputs or () if topology.transient[each])
-    return replace(topology, results=tuple(sorted({*topology.results, *made})), outputs=())
-
-
-@remembered
-def _accumulating(topology: Topology) -> Topology:
-    """Each gradient is added to one that was there before, and so does not last."""
-    topology = shards.with_gradients_released(topology, None)
-    weights = (topology.tensors[at] for at in topology.trained)
-    sums = (Tensor(f"{each.name}.grad", Role.PARAMETER_GRADIENT, each.type) for each in weights)
-    results = tuple(sorted(set(topology.results).difference(topology.gradients)))
-    return replace(topology, tensors=(*topology.tensors, *sums), results=results)
-
-
-@remembered
-def _by_blocks(_: Topology) -> dict[object, Any]:
-    return {}
-
-
-def _for_blocks(work: Callable[[Topology, Any], T], topology: Topology, blocks: object) -> T:
-    """Remembered with the topology, in a form that can be pickled with it."""
-    if (key := (work.__name__, blocks)) not in (known := _by_blocks(topology)):
-        known[key] = work(topology, blocks)
-    result: T = known[key]
-    return result
-
-
-@remembered
-def _copy_terms(topology: Topology) -> Integers:
-    """Rows of operator, tensor and sign: outputs count for recomputing, and copies against."""
-    terms = [
-        (position, tensor, -1 if tensor in operator.copies else 1)
-        for position, operator in enumerate(topology.forward)
-        if operator.copies
-        for tensor in operator.outputs + operator.copies
-    ]
-    return np.array(terms, dtype=np.int64).reshape(-1, 3).T

@@ -83,7 +83,9 @@ class Ways(Struct, frozen=True):
             own = (f'<{tag}{more} style="text-align: left">{each}</{tag}>' for each in cells)
             return f"<tr>{''.join(own)}</tr>"
 
-        rows = [row("Way", "Reserved, predicted", "Price", "Change", tag="th")]
+        headings = "Way", "Reserved, predicted", "Price", "Change"
+        widths = "".join(f'<col style="width: {share}%">' for share in (20, 15, 25, 40))
+        rows = [widths, row(*headings, tag="th")]
         for title, ways in self._sections():
             rows.append(row(title, tag="th", more=' colspan="4"'))
             for each in ways:

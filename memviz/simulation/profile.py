@@ -37,6 +37,7 @@ from memviz.support.files import FilePath
 from memviz.support.table import Table
 from memviz.support.units import UNLIMITED, format_size
 
+_LARGER_CARDS = (1.05, 1.15, 1.3, 1.6)
 _REASONS = ("needed until {}", "a result of the step", "nothing reads it")
 
 
@@ -208,9 +209,14 @@ class Profile:
         rooms = [
             each.usable_bytes - each.context_bytes for each in cards_named(self.graph.setup.gpu)
         ]
-        if len(rooms) == 1 and timeline.allocated_bytes <= rooms[0] < timeline.reserved_bytes:
-            return self.iteration_within(rooms[0]) or timeline
-        return timeline
+        rooms = rooms * (len(rooms) == 1)
+        if self.graph.setup.eval_samples and timeline.reserved_bytes > max(rooms, default=math.inf):
+            # Without a limit it would cache every size that the gathered outputs have had.
+            rooms += [int(each * timeline.allocated_bytes) for each in _LARGER_CARDS]
+        short = (
+            each for each in rooms if timeline.allocated_bytes <= each < timeline.reserved_bytes
+        )
+        return next(filter(None, map(self.iteration_within, short)), timeline)
 
     def iteration_within(self, room: int | None) -> Timeline | None:
         """The same on a device that can give so many bytes, or None if it runs out."""

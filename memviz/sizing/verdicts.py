@@ -9,12 +9,12 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from memviz.core.graph import Graph
-from memviz.core.optimizers import FUSED_ADAMW
 from memviz.core.setup import TORCH
 from memviz.core.sharding import FSDP
 from memviz.core.timeline import EVALUATION, OPTIMIZER, Timeline
 from memviz.simulation.logits import remark_on_logits
 from memviz.simulation.profile import Profile, simulate
+from memviz.sizing import changes
 from memviz.sizing.allowance import Allowance
 from memviz.support.cards import Card
 from memviz.support.table import Table
@@ -91,7 +91,7 @@ class Verdict:
     def remedies(self) -> Iterator[str]:
         phase = self.iteration.steps.phases[self.iteration.peak_step]
         graph, parts = self.profile.graph, self.parts()
-        for remedy, changed in self._other_loops():
+        for remedy, changed in ((each.name, each.options) for each in changes.free(graph)):
             other = type(self)(
                 simulate(self.profile.given.at(**changed), self.profile.plan), self.room
             )
@@ -107,9 +107,6 @@ class Verdict:
             smaller = "shorter sequences" if graph.length else "smaller inputs"
             smaller = "a smaller batch" if graph.batch > 1 else smaller
             yield smaller if self.profile.plan.recomputed else f"recomputation, or {smaller}"
-
-    def _other_loops(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        return iter(())
 
 
 class IterationVerdict(Verdict):
@@ -156,15 +153,6 @@ class IterationVerdict(Verdict):
     def figures(self) -> dict[str, Any]:
         names = ("allocated_bytes", "reserved_bytes")
         return super().figures() | {name: getattr(self.iteration, name) for name in names}
-
-    def _other_loops(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        setup = self.profile.graph.setup
-        if setup.keep_output:
-            yield "letting go of the output (keep_output=False)", {"keep_output": False}
-        if setup.device == "cuda" and setup.optimizer in ("adam", "adamw"):
-            yield "the optimizer's fused=True", {"optimizer": FUSED_ADAMW}
-        if setup.device == "cuda" and not setup.expandable_segments:
-            yield "expandable segments", {"expandable_segments": True}
 
 
 def verdict_for(graph: Graph) -> type[Verdict]:
