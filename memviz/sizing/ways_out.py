@@ -18,6 +18,7 @@ from memviz.core.ways import Way, Ways
 from memviz.core.workload import as_workload
 from memviz.models import trace_for
 from memviz.planning.modules.choosing import module_plan
+from memviz.planning.modules.export import as_exported
 from memviz.planning.search import search_plan
 from memviz.simulation.profile import Profile, simulate
 from memviz.sizing import changes
@@ -132,7 +133,8 @@ class _Trials:
         ways = [*changes.free(graph), *self._with_smaller_batch([]), *self._with_plans([])]
         if graph.framework == TORCH and graph.training:
             with suppress(MemvizError):
-                ways += [] if self._keep else self._planned([], module_plan(graph))
+                blocks = Plan() if self._keep else as_exported(graph, module_plan(graph)).plan
+                ways += self._planned([], blocks)
             shared = [changes.more_cards(graph, n) for n in _CARDS if n > graph.cards]
             ways += [each for each in shared if self._judged([each]).fits][:1] or shared[-1:]
         return [self._judged([each]) for each in ways]

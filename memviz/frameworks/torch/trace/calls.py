@@ -130,8 +130,8 @@ class CallLog:
         if left and left - set(map(self._value_of, tensors_of(entry.module))):
             _forbid(
                 entry,
-                "leaves tensors in an argument, a cache or a hook (give a transformers model "
-                "use_cache=False)",
+                "leaves tensors in an argument, a cache, a hook or an 8-bit layer (give a "
+                "transformers model use_cache=False)",
             )
 
 
