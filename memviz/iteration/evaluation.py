@@ -16,6 +16,8 @@ from memviz.core.topology import Role
 from memviz.iteration.extras import Extra
 from memviz.iteration.fsdp import RankStep
 from memviz.iteration.kernels import with_kernel_steps
+from memviz.support.errors import ShapeError
+from memviz.support.units import MOST_BYTES, format_size
 
 _WHOLE = 2
 """So many passes at each end have all their steps. The others only give their outputs."""
@@ -45,6 +47,8 @@ def evaluation_of(graph: Graph, step: Timeline, setup: Setup) -> Evaluation:
     is_output = np.isin(own.names.codes, outputs)
     # accelerate hands out float32 where autocast has computed in less.
     sizes = 4 * graph.elements[outputs] if setup.autocast else graph.nbytes[outputs]
+    if int(sizes.sum()) * setup.eval_samples // graph.batch > MOST_BYTES:
+        raise ShapeError(f"The gathered outputs would pass the limit of {format_size(MOST_BYTES)}.")
     is_widened = setup.eval_samples and sizes.sum() > graph.nbytes[outputs].sum()
     inputs = graph.topology.by_role[Role.INPUT].tolist()
     count = math.ceil(setup.eval_samples / graph.batch) or 1 + setup.keep_output

@@ -38,6 +38,7 @@ _NOTABLE_SAVING = 0.005
 _WITH_ACCUMULATION = 0.99
 """Of the room. A loop that makes its gradients anew for each update places them otherwise."""
 _UNTRACED = "give `ways_out` the model itself, or run its script with ways=True"
+_MOST_PASSES = 4096
 _CARDS = (2, 4, 8, 16, 32, 64)
 
 
@@ -116,8 +117,9 @@ class _Trials:
         self._graph, self._retrace = graph, retrace
         self._room = capacity.room(verdict_for(graph))
         self._traced: dict[frozenset[Any], Graph | MemvizError] = {frozenset(): graph}
-        shrinks = not graph.fixed_batch
-        self._batches = [n for n in range(graph.batch // 2 * shrinks, 0, -1) if not graph.batch % n]
+        batch = 1 if graph.fixed_batch else graph.batch
+        low = [n for n in range(1, min(math.isqrt(batch), _MOST_PASSES) + 1) if not batch % n]
+        self._batches = sorted({*low, *(batch // n for n in low)} - {batch}, reverse=True)
 
     def verdict(self, ways: Sequence[Way]) -> Verdict:
         way = changes.together(ways)
