@@ -21,7 +21,7 @@ Phases = tuple[int, ...]
 
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _CHANNEL_BLOCK = 16 if _HAS_AVX512 else 8
-_WIDEST_DIRECT = 14
+_WIDEST_DIRECT = 14 if _HAS_AVX512 else 13
 """oneDNN unfolds the input for the gradient of a wider kernel, such as a ViT's patches."""
 _PARTIAL_SUMS = _CHANNEL_BLOCK**2 - 1
 """Copies of a wide depthwise kernel that oneDNN sums its gradient in, with channels last."""
@@ -84,9 +84,9 @@ class _Convolution(NamedTuple):
     @property
     def is_too_wide(self) -> bool:
         """For oneDNN to compute its gradients directly."""
-        if self.is_depthwise:
-            return bool(self.weight.shape[-1] > max(self.input.shape[-1], 3) and not _HAS_AVX512)
-        return bool(self.weight.shape[-1] > _WIDEST_DIRECT)
+        width, room = self.weight.shape[-1], max(self.input.shape[-1], 3 * self.is_depthwise)
+        is_past_the_input = width > room and not _HAS_AVX512
+        return bool(is_past_the_input or (width > _WIDEST_DIRECT and not self.is_depthwise))
 
     @property
     def layout(self) -> Any:
