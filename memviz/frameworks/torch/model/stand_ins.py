@@ -234,8 +234,11 @@ def real_on(device: Any) -> Maker:
             return made.normal_(0, spread) if len(shape) > 1 else made.uniform_(0.5, 1)
         for axis, length in enumerate(shape):
             if length != tensor.shape[axis]:
-                repeated = torch.arange(length, device=tensor.device) % tensor.shape[axis]
-                tensor = tensor.index_select(axis, repeated)
+                places, own = torch.arange(length, device=tensor.device), tensor.shape[axis]
+                # A row that ends in a run goes on with it, so that an image's tokens come once.
+                ends_evenly = own > 1 and tensor.select(axis, -1).equal(tensor.select(axis, -2))
+                places = places.clamp(max=own - 1) if axis and ends_evenly else places % own
+                tensor = tensor.index_select(axis, places)
         return made.copy_(tensor)
 
     return make
