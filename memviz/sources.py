@@ -23,7 +23,9 @@ from memviz.support.files import read_json
 
 T = TypeVar("T")
 
-_HUB = "memviz.frameworks.torch.model.hub"
+_NAMED = "memviz.frameworks.torch.named"
+_CONFIG_FILES = ("config.json", "model_index.json")
+_SIGNS_OF_A_CONFIG = {"model_type", "_class_name", "pretrained_cfg"}
 
 
 def opened(workload: Workload) -> Workload:
@@ -33,7 +35,7 @@ def opened(workload: Workload) -> Workload:
     is_named = isinstance(workload.model, str | os.PathLike)
     found = _find(os.fspath(workload.model)) if is_named else workload.model
     if isinstance(found, _Config):
-        build = importlib.import_module(_HUB).from_config
+        build = importlib.import_module(f"{_NAMED}.building").from_config
         built: Workload = build(
             found.settings, found.name, workload.inputs, None, training=workload.training
         )
@@ -73,7 +75,7 @@ def import_registrations(module: str) -> None:
 
 
 class _Config(NamedTuple):
-    """Of a transformers model."""
+    """Of a model of transformers', diffusers' or timm's."""
 
     settings: Any
     name: str
@@ -81,13 +83,15 @@ class _Config(NamedTuple):
 
 def _find(name: str) -> Workload | _Config:
     path = Path(name.removeprefix("hf:")).expanduser()
-    if os.path.isfile(config := path / "config.json"):
+    for config in filter(os.path.isfile, (path / each for each in _CONFIG_FILES)):
         return _Config(read_json(config), path.resolve().name)
     if os.path.isfile(path):
         return _from_file(path)
     if name.startswith("hf:"):
-        settings = importlib.import_module(_HUB).config_of(name.removeprefix("hf:"))
+        settings = importlib.import_module(f"{_NAMED}.hub").config_of(name.removeprefix("hf:"))
         return _Config(settings, name.removeprefix("hf:").rpartition("/")[2])
+    if name.startswith("timm:"):
+        return _Config({"architecture": name.removeprefix("timm:")}, name.removeprefix("timm:"))
     if os.path.isfile(symbol_file := Path(f"{path}-symbol.json")):
         return _from_file(symbol_file)
     if zoo.has(name):
@@ -114,7 +118,8 @@ def _from_file(path: Path) -> Workload | _Config:
         return Workload(Run.from_document(content, path).graph)
     if saved_kind(content):
         return Workload(Graph.from_document(content, path))
-    if path.name == "config.json" or (isinstance(content, dict) and "model_type" in content):
+    is_config = isinstance(content, dict) and content.keys() & _SIGNS_OF_A_CONFIG
+    if is_config or path.name in _CONFIG_FILES:
         return _Config(
             content, path.resolve().parent.name if path.stem.startswith("config") else path.stem
         )

@@ -27,9 +27,9 @@ def llama(
     gpu: str | None = "A100-80GB",
 ) -> Workload:
     """Llama 3 8B in bfloat16, as transformers builds it, on whole rows of tokens."""
-    hub = importlib.import_module("memviz.frameworks.torch.model.hub")
+    building = importlib.import_module("memviz.frameworks.torch.named.building")
     config, inputs = _LLAMA_3_8B | {"num_hidden_layers": layers}, {"input_ids": (batch, length)}
-    built = hub.from_config(config, "", inputs, lora)
+    built = building.from_config(config, "", inputs, lora)
     unpadded = {name: each for name, each in built.inputs.items() if name != "attention_mask"}
     return Workload(built.model, unpadded, gpu=gpu)
 

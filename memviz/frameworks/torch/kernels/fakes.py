@@ -144,6 +144,19 @@ def _grouped_mm(left: Any, right: Any, offs: Any = None, *rest: Any, **options: 
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])
 
 
+def _ctc_loss(scores: Any, _: Any, __: Any, lengths: Any, *___: Any) -> Any:
+    """It saves a table as wide as the longest transcript, with a blank around each token."""
+    (steps, batch), longest = (
+        scores.shape[:2],
+        int(max(lengths) if type(lengths) is list else lengths.max()),
+    )
+    return scores.new_empty(batch), scores.new_empty(batch, steps, 2 * longest + 1)
+
+
+def _ctc_loss_backward(_: Any, scores: Any, *__: Any) -> Any:
+    return scores.new_empty(scores.shape)
+
+
 def _clone(tensor: Any, **options: Any) -> Any:
     """A node that is called by hand copies cuDNN's reserve, for a second backward pass."""
     is_reserve = tensor.is_cuda and tensor.dtype == torch.uint8 and tensor.ndim == 1
@@ -175,6 +188,9 @@ KERNELS: dict[Any, Callable[..., Any]] = {
         for e in (aten.mse_loss.default, aten.smooth_l1_loss.default)
     },
     aten._grouped_mm.default: _grouped_mm,
+    **dict.fromkeys((aten._ctc_loss.default, aten._ctc_loss.Tensor), _ctc_loss),
+    aten._ctc_loss_backward.default: _ctc_loss_backward,
+    aten._ctc_loss_backward.Tensor: _ctc_loss_backward,
     aten.clone.default: _clone,
 }
 

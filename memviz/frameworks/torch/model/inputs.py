@@ -15,7 +15,7 @@ from memviz.support.units import parse_shape
 
 LABEL = "label"
 GIVE_THE_AXIS = " (batch_axis= says where its inputs have their batch)"
-_TARGET = re.compile("label|target")
+_NO_TOKENS = re.compile("label|target|grid|_sizes|_shapes|features?_.*mask|pixel")
 
 
 class Arguments(NamedTuple):
@@ -76,7 +76,8 @@ class ExampleInputs:
         """It is 0 where there is none."""
 
     def shape_at(self, name: str, batch: int, length: int) -> list[int]:
-        shape = with_batch(self.tensors[name].shape, self._axes.get(name), batch)
+        own, axis = self.tensors[name].shape, self._axes.get(name)
+        shape = with_batch(own, axis, batch * own[axis] // self.batch if name in self._axes else 0)
         return [length if (name, at) in self._length_axes else n for at, n in enumerate(shape)]
 
     def arguments(self, stand_in: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any], Any]:
@@ -152,6 +153,7 @@ def _batch_axes(
 ) -> dict[str, int]:
     """The first input sets the batch. Another carries it if it has that length on the axis.
 
+    One that is named may have several rows for each sample, as an image's patches are.
     Beside sequences that have their length first, labels and padding masks have their batch first.
     """
     by_name = _checked_axes(tensors, stated)
@@ -161,7 +163,11 @@ def _batch_axes(
     if isinstance(stated, int) and not lengths:
         raise UsageError(f"No input has an axis {stated} to carry the batch.")
     batch = next(iter(lengths.values()), None)
-    found = {n: axes[n] % tensors[n].ndim for n, length in lengths.items() if length == batch}
+    found = {
+        name: axes[name] % tensors[name].ndim
+        for name, length in lengths.items()
+        if length == batch or (name in by_name and batch and length % batch == 0)
+    }
     others = [name for name in tensors if name not in found and name not in by_name]
     is_length_first = next(iter(found.values()), 0) == 1
     return found | {n: 0 for n in others if is_length_first and tensors[n].shape[:1] == (batch,)}
@@ -211,4 +217,4 @@ def _lengths(
 
 def _holds_tokens(name: str, tensor: Any) -> bool:
     is_whole = tensor.dtype in (torch.int64, torch.int32)
-    return is_whole and tensor.ndim == 2 and not _TARGET.search(name)
+    return is_whole and tensor.ndim == 2 and not _NO_TOKENS.search(name)

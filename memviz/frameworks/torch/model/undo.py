@@ -106,7 +106,9 @@ def _used_by(function: FunctionType) -> Iterable[Any]:
     if _is_users(function.__globals__):
         defaults = function.__defaults__, function.__kwdefaults__
         return named, vars(function), *defaults, *(function.__closure__ or ())
-    caches = (each for each in map(named.namespace.get, named.names) if type(each) is _Cache)
+    called = [function, *map(named.namespace.get, named.names)]
+    cells = (cell for e in called if type(e) is FunctionType for cell in e.__closure__ or ())
+    caches = (each for each in (*called, *map(_content_of, cells)) if type(each) is _Cache)
     return vars(function).get("__wrapped__"), *caches
 
 

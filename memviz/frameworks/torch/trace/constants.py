@@ -27,6 +27,7 @@ from memviz.frameworks.torch.storages import (
     is_plain,
     packed_parts,
 )
+from memviz.frameworks.torch.trace.finite import Finiteness
 from memviz.frameworks.torch.trace.shortcuts import Shortcuts
 from memviz.support.errors import ModelError
 
@@ -34,6 +35,8 @@ _MOST_ELEMENTS = 1 << 20
 """In a constant, unless the batch has more tokens."""
 _MOST_TOKENS = 1 << 23
 """At a length that the user has not asked for."""
+_MOST_INPUT = 1 << 26
+"""In an image whose values matter, or a waveform that gets a mask."""
 _LOOKUPS = {"embedding", "gather", "index", "index_select"}
 NEEDS_VALUES = (private.NeedsAValue, private.NeedsValuesForAShape)
 
@@ -47,14 +50,17 @@ class FakeStep(QuickMode):
         tokens = math.prod(size) * any(_is_discrete(e) and not e.is_meta for e in inputs.values())
         if size[1] > step.length and tokens > _MOST_TOKENS:
             raise ModelError(f"at length {size[1]:,} it has too many tokens to follow their values")
-        self._most = max(_MOST_ELEMENTS, 2 * tokens)
+        samples = (math.prod(step.inputs.shape_at(n, *size)) for n in inputs if inputs[n].ndim == 2)
+        self._most = max(_MOST_ELEMENTS, 2 * tokens, min(max(samples, default=0), _MOST_INPUT))
+        self._uniform = {id(e) for e in inputs.values() if not (e.is_meta or any(e.stride()))}
+        """One number that is expanded to a shape has been chosen for its value."""
         named = (*inputs.items(), *step.module.named_buffers())
         self._masks = {id(each) for name, each in named if "mask" in name}
         self._packed = {address_of(e) for own in step.weights.values() for e in packed_parts(own)}
         self._with_scalars, self._given = False, WeakSet[Any]()
         """The storages of stand-ins."""
         self.mode = private.FakeTensorMode(allow_non_fake_inputs=True)
-        self._shortcuts = Shortcuts(self.mode)
+        self._shortcuts, self._finiteness = Shortcuts(self.mode), Finiteness()
         self._device, self._values = step.device, WeakKeyDictionary[Any, Any]()
         """By a constant's storage, that of its values. None where they are the same."""
 
@@ -82,6 +88,9 @@ class FakeStep(QuickMode):
         matters = (_is_discrete(tensor) and address_of(tensor) not in self._packed) or id(
             tensor
         ) in self._masks
+        if id(tensor) in self._uniform and not _is_discrete(tensor) and tensor.ndim:
+            matters = math.prod(shape) <= _MOST_INPUT
+            self._most = max(self._most, math.prod(shape) * matters)
         if has_values and matters and math.prod(shape) <= self._most:
             device = self._device if tensor.ndim else "cpu"
             made = self._placed(real_on("cpu")(tensor, shape, dtype), torch.device(device))
@@ -103,17 +112,22 @@ class FakeStep(QuickMode):
             if literal.is_cpu and _is_discrete(literal) and literal.numel() <= self._most:
                 return self._placed(literal, literal.device)
         elif traits.kind == "is_all_true" and not self._is_constant(args[0]):
-            with private.without_fake_mode():  # a distribution checks its arguments so
-                passed = torch.ones((), dtype=torch.bool, device="cpu")
-            return self._placed(passed, args[0].device)
+            return self._truth(True, args[0])  # a distribution checks its arguments so
         elif traits.kind in _LOOKUPS:
             self._require_rows(traits.kind, *args)
             if traits.kind == "index" and not self._is_constant(args[0]):
                 args = args[0], [part for each in args[1] for part in self._as_positions(each)]
                 tensors = tensors_in(args)
+        elif traits.kind == "ones_like" and kwargs.get("dtype") in (torch.int64, torch.bool):
+            options = {"dtype": kwargs["dtype"], "device": kwargs.get("device") or args[0].device}
+            return self.__torch_dispatch__(
+                torch.ops.aten.ones.default, (), (args[0].shape,), options
+            )
         if traits.is_random or traits.leaves_blank or not all(map(self._is_constant, tensors)):
             if not traits.written and not traits.pinned:
-                return self._shortcuts.call(operator, args, kwargs, tensors)
+                results = self._shortcuts.call(operator, args, kwargs, tensors)
+                truth = self._finiteness.truth_of(traits.kind, args, results)
+                return results if truth is None or results.ndim else self._truth(truth, results)
             for target in filter(self._is_constant, overwritten(traits, args, kwargs)):
                 self._values.pop(target.untyped_storage())
             return _in_place(operator, args, kwargs)
@@ -136,6 +150,11 @@ class FakeStep(QuickMode):
         if traits.written and is_aside:
             return _in_place(operator, args, kwargs)
         return pytree.tree_map_only(torch.Tensor, lambda each: self._placed(each, device), results)
+
+    def _truth(self, truth: bool, beside: Any) -> Any:
+        with private.without_fake_mode():
+            real = torch.full((), truth, device="cpu")
+        return self._placed(real, beside.device)
 
     def _as_positions(self, index: Any) -> Any:
         """A mask with values, as one of the labels has, selects a known number of rows."""
@@ -184,7 +203,8 @@ class FakeStep(QuickMode):
 
     def _may_have_values(self, traits: Traits, tensor: Any) -> bool:
         """Floats of more axes are feature maps, and another's operator must not really run."""
-        may_steer = _is_discrete(tensor) or (tensor.ndim <= 2 and not traits.pinned)
+        is_flat = tensor.ndim - tensor.shape[1:].count(1) <= 2
+        may_steer = _is_discrete(tensor) or (is_flat and not traits.pinned)
         is_small = tensor.numel() <= self._most
         return may_steer and is_small and is_plain(tensor) and not tensor.is_meta
 

@@ -31,9 +31,9 @@ from memviz.frameworks.torch.growth.thinning import Twins, pass_over
 from memviz.frameworks.torch.kernels import fakes
 from memviz.frameworks.torch.kernels.card_kernels import kernels_of
 from memviz.frameworks.torch.model import fsdp
-from memviz.frameworks.torch.model.hub import most_positions
 from memviz.frameworks.torch.model.losses import checked_loss
 from memviz.frameworks.torch.model.modes import autocast, randomness_restored
+from memviz.frameworks.torch.model.positions import most_positions
 from memviz.frameworks.torch.model.stand_ins import StandIns, real_on
 from memviz.frameworks.torch.model.step import ModuleStep
 from memviz.frameworks.torch.planned import plan_within

@@ -1,0 +1,1 @@
+"""A model by its config alone, without weights. Read `building.py` first."""

@@ -1,0 +1,70 @@
+"""One model of a diffusers pipeline: a U-Net, a transformer or an autoencoder."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from memviz.core.workload import Workload
+from memviz.frameworks.torch.named.hub import BUILD_IT_YOURSELF, imported, without_weights
+from memviz.frameworks.torch.named.media import BATCH, blank, made_up, setting, sides_of
+from memviz.frameworks.torch.named.trying import Inputs, first_that_runs, parameters_of
+from memviz.support.errors import ModelError, listing
+from memviz.support.units import Shape
+
+_PROMPT = 77
+"""Tokens, as CLIP's encoder gives."""
+_TIME_IDS = 6
+"""The sizes and the crop that an image is conditioned on."""
+
+
+def model_of(settings: dict[str, Any], name: str) -> Any:
+    named = settings["_class_name"]
+    parts = {key: str(each[-1]) for key, each in settings.items() if type(each) is list and each}
+    if named.endswith("Pipeline"):
+        models = [key for key, kind in parts.items() if "Model" in kind or "Autoencoder" in kind]
+        raise ModelError(
+            f"{name} is a {named}, which is several models. Add the folder of the one that you "
+            f"train to its name: {listing(f'/{each}' for each in models)}."
+        )
+    diffusers = imported("diffusers")
+    with without_weights(name):
+        kind = getattr(diffusers, named, None)
+        if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
+            version = diffusers.__version__
+            raise ModelError(f"diffusers {version} has no model {named}. {BUILD_IT_YOURSELF}")
+        return kind.from_config(settings)
+
+
+def example_for(model: Any, name: str, shapes: dict[str, Shape], training: bool) -> Workload:
+    """The sum of its output stands for the loss."""
+    main = next(iter(parameters_of(model.forward)))
+    given = {key or main: made_up(key or main, shape, model) for key, shape in shapes.items()}
+    batch = next(iter(shapes.values()), (BATCH,))[0]
+    inputs = first_that_runs(model, name, [_usual(model, main, batch) | given])
+    return Workload(model, inputs).usually(name=name, batch_axis=0)
+
+
+def _usual(model: Any, main: str, batch: int) -> Inputs:
+    config, taken = model.config, parameters_of(model.forward)
+
+    def sized(name: str, *lengths: Any) -> Iterator[tuple[str, Any]]:
+        if name in taken and all(type(each) is int for each in lengths):
+            yield name, blank((batch, *lengths), model)
+
+    context = "encoder_hid_dim caption_channels joint_attention_dim cross_attention_dim"
+    sides = sides_of(setting([config], "sample_size"))
+    inputs: Inputs = {
+        **dict(sized(main, setting([config], "in_channels"), *sides)),
+        **dict(sized("encoder_hidden_states", _PROMPT, setting([config], context))),
+        **dict(sized("pooled_projections", setting([config], "pooled_projection_dim"))),
+    }
+    is_by_class = setting([config], "num_class_embeds num_embeds_ada_norm") and len(inputs) == 1
+    for name in taken.keys() & {"timestep"} | taken.keys() & {"class_labels" * bool(is_by_class)}:
+        inputs[name] = torch.tensor(0).expand(batch)
+    if setting([config], "addition_embed_type") == "text_time":
+        width = config.projection_class_embeddings_input_dim
+        pooled = blank((batch, width - _TIME_IDS * config.addition_time_embed_dim), model)
+        times = blank((batch, _TIME_IDS), model)
+        inputs["added_cond_kwargs"] = {"text_embeds": pooled, "time_ids": times}
+    return inputs

@@ -1,0 +1,114 @@
+"""The class that a config of transformers' names, with the parameters that its checkpoint has."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from memviz.frameworks.torch.named.hub import BUILD_IT_YOURSELF, imported, without_weights
+from memviz.support.errors import ModelError
+
+_LANGUAGE_HEAD = re.compile("LMHead|For(CausalLM|MaskedLM|ConditionalGeneration|PreTraining)$")
+
+
+def model_of(settings: dict[str, Any], name: str) -> Any:
+    transformers = imported("transformers")
+    config = _config(transformers, settings, name)
+    with without_weights(name):
+        kind = _class(transformers, config, name)
+        own = next((each for each in parts_of(config) if type(each) is kind.config_class), config)
+        model = kind._from_config(own, dtype=config.dtype or own.dtype)
+        if "SequenceClassification" in kind.__name__:  # a decoder finds its last token by this
+            text = own.get_text_config()
+            text.pad_token_id = getattr(text, "pad_token_id", None) or 0
+        if settings.get("tie_word_embeddings") is False:
+            _untie(model)
+        # Loading keeps some weights in float32.
+        wide = "|".join(model._get_dtype_plan(own.dtype)).replace("*", ".*")
+        for path, weight in model.named_parameters() if wide else ():
+            weight.data = weight.data.float() if re.search(wide, path) else weight.data
+    return model
+
+
+def is_unpacked(settings: dict[str, Any]) -> bool:
+    """MXFP4 has no backward pass, so such weights are unpacked to be trained."""
+    how = settings.get("quantization_config")
+    return isinstance(how, dict) and how.get("quant_method") == "mxfp4"
+
+
+def _config(transformers: Any, settings: dict[str, Any], name: str) -> Any:
+    if (kind := settings["model_type"]) not in transformers.CONFIG_MAPPING:
+        raise ModelError(
+            f"transformers {transformers.__version__} has no model of the type {kind!r}, and "
+            f"memviz runs no code from a model's own repository. Build {name} yourself, and give "
+            "that."
+        )
+    own = _without_kernels(settings)
+    if is_unpacked(settings):
+        del own["quantization_config"]
+        own["dtype"] = own.get("dtype") or own.get("torch_dtype") or "bfloat16"
+    try:
+        own = transformers.PreTrainedConfig._decode_special_floats(own)
+        config = transformers.CONFIG_MAPPING[kind].from_dict(own)
+    except Exception as error:
+        said = " ".join(str(error).split()).rstrip(".")[:200]
+        raise ModelError(f"The config of {name} makes no sense to transformers: {said}.") from None
+    for each in parts_of(config):
+        each.use_cache = False
+    return config
+
+
+def _without_kernels(settings: dict[str, Any]) -> dict[str, Any]:
+    """One that is named here may be fetched from the hub."""
+    return {
+        key: _without_kernels(each) if isinstance(each, dict) else each
+        for key, each in settings.items()
+        if "_implementation" not in str(key)
+    }
+
+
+def parts_of(config: Any) -> Iterator[Any]:
+    yield config
+    for key in config.sub_configs:
+        if hasattr(part := getattr(config, key, None), "sub_configs"):
+            yield from parts_of(part)
+
+
+def _class(transformers: Any, config: Any, name: str) -> Any:
+    """A language model is trained with its language head, if the config names no other."""
+    named = str(next(iter(config.architectures or ()), ""))
+    bare = transformers.MODEL_MAPPING.get(type(config), ())
+    bare = list(bare) if isinstance(bare, tuple | list) else [bare]
+    own = getattr(transformers, named, None)
+    is_own = getattr(own, "config_class", None) in map(type, parts_of(config))
+    if own in bare or not named or named.endswith("ForPreTraining"):
+        found = [*_language_models(transformers, config), *[own] * is_own, *bare]
+    elif is_own:
+        found = [own]
+    elif _LANGUAGE_HEAD.search(named) or re.fullmatch("((?!For[A-Z]).)*Model", named):
+        found = [*_language_models(transformers, config)]
+    else:  # as a RobertaForTokenClassification whose type is xlm-roberta
+        twin = f"{type(config).__name__.removesuffix('Config')}For{named.rpartition('For')[2]}"
+        found = [getattr(transformers, twin)] if hasattr(transformers, twin) else []
+    if not found:
+        raise ModelError(
+            f"transformers {transformers.__version__} has no {named or 'model'} for the type "
+            f"{config.model_type!r}, which {name} has. {BUILD_IT_YOURSELF}"
+        )
+    return found[0]
+
+
+def _language_models(transformers: Any, config: Any) -> Iterator[Any]:
+    tasks = ["MASKED_LM"] * (not getattr(config, "is_decoder", False)) + ["CAUSAL_LM"]
+    tasks = ["SEQ_TO_SEQ_CAUSAL_LM"] if config.is_encoder_decoder else tasks
+    for task in (*tasks, "IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ"):
+        if type(config) in (classes := getattr(transformers, f"MODEL_FOR_{task}_MAPPING")):
+            yield classes[type(config)]
+
+
+def _untie(model: Any) -> None:
+    """T5's config ties the head whatever it is told, and loading the checkpoint unties it."""
+    head = model.get_output_embeddings()
+    if hasattr(head, "weight") and head.weight is model.get_input_embeddings().weight:
+        head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
