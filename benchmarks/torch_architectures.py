@@ -43,9 +43,9 @@ TOLERANCE = 0.05
 BATCHES, TEXTS = (2, 6), (32, 48)
 """Traced, and then predicted. The text comes after an image's tokens."""
 HEADS, EXPERTS, WORDS, WIDTH, SIDE = 2, 4, 512, 64, 64
-TASKS = """CAUSAL_LM SEQ_TO_SEQ_CAUSAL_LM SPEECH_SEQ_2_SEQ IMAGE_TEXT_TO_TEXT MULTIMODAL_LM MASKED_LM CTC
-    IMAGE_CLASSIFICATION VIDEO_CLASSIFICATION AUDIO_CLASSIFICATION SEMANTIC_SEGMENTATION
-    OBJECT_DETECTION SEQUENCE_CLASSIFICATION"""
+TASKS = """SEQ_TO_SEQ_CAUSAL_LM SPEECH_SEQ_2_SEQ IMAGE_TEXT_TO_TEXT MULTIMODAL_LM MASKED_LM
+    CAUSAL_LM CTC IMAGE_CLASSIFICATION VIDEO_CLASSIFICATION AUDIO_CLASSIFICATION
+    SEMANTIC_SEGMENTATION OBJECT_DETECTION SEQUENCE_CLASSIFICATION ZERO_SHOT_IMAGE_CLASSIFICATION"""
 NO_CONFIG, NO_SIZE, NO_INPUTS, NO_STEP = LEFT_OUT = (
     "Its default config does not build",
     "It cannot be shrunk",
@@ -54,7 +54,7 @@ NO_CONFIG, NO_SIZE, NO_INPUTS, NO_STEP = LEFT_OUT = (
 )
 CHECKS = {"trace": "Traces", "batch": "Grows in batch", "length": "In length", "plan": "Plan"}
 
-_DEPTH = re.compile(r"(^|_)(n_?layers?|layers|depths?|blocks)$")
+_DEPTH = re.compile(r"(^|(?<!extract)(?<!conv)_)(n_?layers?|layers|depths?|blocks)$")
 _HEADS = re.compile(r"(^|_)(n_?heads?|heads|query_groups)$")
 _WIDTH = re.compile(r"hidden|dim$|d_model|embd|embed|width|_size$|channels$")
 _INNER = re.compile(r"intermediate|ffn|d_ff|n_inner|dff|mlp_dim|lora_rank|conv_dim|feed_?forward")
@@ -64,10 +64,8 @@ _NO_WIDTH = re.compile(r"head|image|patch|position|vocab|window|chunk|kernel|cod
 def architectures() -> dict[str, str]:
     """For each model type that has a class, the one that it is most likely trained as."""
     tables = {n: e for n, e in vars(modeling_auto).items() if n.endswith("MAPPING_NAMES")}
-    tasks = TASKS.split()
-    first = [f"MODEL_FOR_{each}_MAPPING_NAMES" for each in (*tasks[1:6], tasks[0], *tasks[6:])]
     found: dict[str, str] = {}
-    for table in (*first, "MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES", *tables):
+    for table in (*(f"MODEL_FOR_{each}_MAPPING_NAMES" for each in TASKS.split()), *tables):
         for kind, named in tables[table].items() if table.startswith("MODEL_") else ():
             found.setdefault(kind, named if isinstance(named, str) else named[0])
     return {kind: found[kind] for kind in sorted(found) if kind in transformers.CONFIG_MAPPING}
@@ -127,7 +125,7 @@ def smaller_tables(settings: dict[str, Any]) -> None:
         own |= dict.fromkeys(unset, EXPERTS)
         own |= {key: min(n, WORDS) for key, n in numbers(own, "vocab_size").items()}
         own |= {key: min(n, EXPERTS) for key, n in numbers(own, "experts$|^num_expert").items()}
-        own |= {key: min(n, 2) for key, n in numbers(own, "per_tok|top_?k$|moe_k").items()}
+        own |= {key: min(n, 2) for key, n in numbers(own, "per_tok|(?<!index_)top_?k$|moe_k").items()}
         own |= dict.fromkeys(numbers(own, "^n_group$|topk_group|num_expert_group"), 1)
         own |= {key: min(n, 2 * WIDTH) for key, n in numbers(own, _INNER).items()}
         for key, value in own.items():
@@ -147,7 +145,8 @@ def fewer_heads(settings: dict[str, Any]) -> None:
             is_even = most and width % most == 0 and not own.get("head_dim")
             head = width // most if is_even else WIDTH
             narrowed.setdefault(width, head * HEADS)
-        own |= {key: min(n, HEADS) for key, n in heads.items()}
+        own |= {key: min(n, HEADS) for key, n in heads.items() if "mamba" not in key}
+        own |= dict.fromkeys(numbers(own, "mamba_d_head"), "auto")
     for own in dictionaries(settings):
         widths = {k: n for k, n in numbers(own, _WIDTH).items() if not _NO_WIDTH.search(k)}
         own |= {key: min(n, narrowed.get(n, n)) for key, n in widths.items()}
@@ -257,7 +256,8 @@ def trainable(kind: str, named: str) -> tuple[Real, list[Any]] | dict[str, str]:
         stage = NO_SIZE
         try:
             real, stage = Real(own, kind), NO_STEP
-            if all(each.isfinite().all() for each in (gradients := real.gradients(real.model))):
+            gradients = real.gradients(real.model)
+            if all(each.isfinite().all() for each in gradients):
                 return real, gradients
             raise ArithmeticError("Its gradients are not finite.")
         except mv.ShapeError as error:

@@ -22,7 +22,7 @@ def model_of(settings: dict[str, Any], name: str) -> Any:
         if "SequenceClassification" in kind.__name__:  # a decoder finds its last token by this
             text = own.get_text_config()
             text.pad_token_id = getattr(text, "pad_token_id", None) or 0
-        if settings.get("tie_word_embeddings") is False:
+        if settings.get("tie_word_embeddings") is False and not config.sub_configs:
             _untie(model)
         # Loading keeps some weights in float32.
         wide = "|".join(model._get_dtype_plan(own.dtype)).replace("*", ".*")

@@ -202,8 +202,11 @@ class FakeStep(QuickMode):
         return is_ours and tensor.untyped_storage() in self._values
 
     def _may_have_values(self, traits: Traits, tensor: Any) -> bool:
-        """Floats of more axes are feature maps, and another's operator must not really run."""
-        is_flat = tensor.ndim - tensor.shape[1:].count(1) <= 2
+        """Floats of more axes are feature maps, unless they begin a mask.
+
+        Another's operator must not really run.
+        """
+        is_flat = tensor.ndim - tensor.shape[1:].count(1) <= 2 or traits.kind == "ones"
         may_steer = _is_discrete(tensor) or (is_flat and not traits.pinned)
         is_small = tensor.numel() <= self._most
         return may_steer and is_small and is_plain(tensor) and not tensor.is_meta
