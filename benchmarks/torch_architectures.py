@@ -125,7 +125,9 @@ def smaller_tables(settings: dict[str, Any]) -> None:
         own |= dict.fromkeys(unset, EXPERTS)
         own |= {key: min(n, WORDS) for key, n in numbers(own, "vocab_size").items()}
         own |= {key: min(n, EXPERTS) for key, n in numbers(own, "experts$|^num_expert").items()}
-        own |= {key: min(n, 2) for key, n in numbers(own, "per_tok|(?<!index_)top_?k$|moe_k").items()}
+        own |= {
+            key: min(n, 2) for key, n in numbers(own, "per_tok|(?<!index_)top_?k$|moe_k").items()
+        }
         own |= dict.fromkeys(numbers(own, "^n_group$|topk_group|num_expert_group"), 1)
         own |= {key: min(n, 2 * WIDTH) for key, n in numbers(own, _INNER).items()}
         for key, value in own.items():
@@ -189,7 +191,7 @@ class Real:
     """The model with weights, and the inputs that memviz would give it."""
 
     def __init__(self, settings: dict[str, Any], kind: str) -> None:
-        self.settings, self.example = settings, from_config(settings, kind, None, None)
+        self.settings, self.example = settings, from_config(settings, kind, None)
         hollow = self.example.model
         if sum(each.numel() for each in hollow.parameters()) > MOST_PARAMETERS:
             raise MemoryError("It has too many parameters.")

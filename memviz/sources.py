@@ -37,11 +37,9 @@ def opened(workload: Workload) -> Workload:
     if isinstance(found, _Config):
         build = importlib.import_module(f"{_NAMED}.building").from_config
         built: Workload = build(
-            found.settings, found.name, workload.inputs, None, training=workload.training
+            found.settings, found.name, workload.inputs, training=workload.training
         )
-        workload = built.usually(quantize=found.settings.get("quantization_config")).changed(
-            **workload.given
-        )
+        workload = built.changed(**workload.given)
     elif is_named:
         workload = as_workload(found, workload.inputs, workload.given)
     return dispatch.varied(workload)

@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from memviz.core.workload import Workload
+from memviz.frameworks import dispatch
 
 _LLAMA_3_8B = {
     "model_type": "llama",
@@ -29,7 +30,7 @@ def llama(
     """Llama 3 8B in bfloat16, as transformers builds it, on whole rows of tokens."""
     building = importlib.import_module("memviz.frameworks.torch.named.building")
     config, inputs = _LLAMA_3_8B | {"num_hidden_layers": layers}, {"input_ids": (batch, length)}
-    built = building.from_config(config, "", inputs, lora)
+    built = dispatch.varied(building.from_config(config, "", inputs).changed(lora=lora))
     unpadded = {name: each for name, each in built.inputs.items() if name != "attention_mask"}
     return Workload(built.model, unpadded, gpu=gpu)
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from memviz.core.workload import Workload
-from memviz.frameworks.torch.named.hub import BUILD_IT_YOURSELF, imported, without_weights
+from memviz.frameworks.torch.model.libraries import imported
+from memviz.frameworks.torch.named.hub import BUILD_IT_YOURSELF, without_weights
 from memviz.frameworks.torch.named.media import BATCH, blank, made_up, setting, sides_of
 from memviz.frameworks.torch.named.trying import Inputs, first_that_runs, parameters_of
 from memviz.support.errors import ModelError, listing

@@ -1,13 +1,13 @@
 """Hugging Face's packages, and a config from its hub."""
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from memviz.support.errors import MemvizError, MissingFrameworkError, ModelError
+from memviz.frameworks.torch.model.libraries import imported
+from memviz.support.errors import MemvizError, ModelError
 from memviz.support.files import read_json
 
 BUILD_IT_YOURSELF = (
@@ -33,16 +33,6 @@ def config_of(name: str) -> Any:
             cause = "has no config.json"
         raise ModelError(f"hf:{name} {cause}. {_GIVE_THE_CONFIG}") from None
     return read_json(path)
-
-
-def imported(package: str) -> Any:
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        raise MissingFrameworkError(
-            f"This model needs {package}, which cannot be imported ({error}). "
-            f"Install it with `pip install {package}`."
-        ) from None
 
 
 @contextmanager

@@ -55,14 +55,6 @@ def example_for(model: Any, name: str, shapes: dict[str, Shape], training: bool)
     return Workload(model, inputs).usually(name=name, **options)
 
 
-def new_heads(model: Any) -> list[str]:
-    """What a task adds to the body is trained whole, beside the adapters."""
-    body = getattr(model, "base_model", model)
-    if body is model or _writes(model):
-        return []
-    return [n for n, each in model.named_children() if each is not body and [*each.parameters()]]
-
-
 def _lacking(name: str, how: str, what: str) -> str:
     warn(
         f"{name} is traced {how}, since memviz cannot make up {what}. For the whole step, give "

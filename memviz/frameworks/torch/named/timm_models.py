@@ -6,7 +6,8 @@ import torch
 
 from memviz.core.workload import Workload
 from memviz.frameworks.torch.model.inputs import LABEL
-from memviz.frameworks.torch.named.hub import imported, without_weights
+from memviz.frameworks.torch.model.libraries import imported
+from memviz.frameworks.torch.named.hub import without_weights
 from memviz.frameworks.torch.named.media import BATCH, blank
 from memviz.support.errors import ModelError, suggestion
 from memviz.support.units import Shape

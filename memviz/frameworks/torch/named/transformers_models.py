@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from memviz.frameworks.torch.named.hub import BUILD_IT_YOURSELF, imported, without_weights
+from memviz.frameworks.torch.model.libraries import imported
+from memviz.frameworks.torch.named.hub import BUILD_IT_YOURSELF, without_weights
 from memviz.support.errors import ModelError
 
 _LANGUAGE_HEAD = re.compile("LMHead|For(CausalLM|MaskedLM|ConditionalGeneration|PreTraining)$")
@@ -45,8 +46,8 @@ def _config(transformers: Any, settings: dict[str, Any], name: str) -> Any:
             "that."
         )
     own = _without_kernels(settings)
+    own.pop("quantization_config", None)
     if is_unpacked(settings):
-        del own["quantization_config"]
         own["dtype"] = own.get("dtype") or own.get("torch_dtype") or "bfloat16"
     try:
         own = transformers.PreTrainedConfig._decode_special_floats(own)

@@ -8,7 +8,9 @@ One of floats, or on a card, is a fake one whose values are kept aside.
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -77,8 +79,20 @@ class FakeStep(QuickMode):
                 return isinstance(thing, FakeTensor) and not is_constant(thing)
 
         judge = Judge("FakeTensor", (), {})
-        with private.posing_as_fake_tensor(judge), self.mode, self:
+        with (
+            private.posing_as_fake_tensor(judge),
+            patch.object(torch, "tensor", partial(self._from_numbers, torch.tensor)),
+            self.mode,
+            self,
+        ):
             yield
+
+    def _from_numbers(self, make: Any, /, data: Any, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch would ask the driver for those of a list that are on a card."""
+        if type(data) is list and any(type(e) is FakeTensor and self._is_constant(e) for e in data):
+            with private.without_modes():
+                data = [self._real(each) if self._is_constant(each) else each for each in data]
+        return make(data, *args, **kwargs)
 
     def stand_in(self, tensor: Any, shape: list[int], dtype: Any) -> Any:
         if tensor.layout is not torch.strided:
@@ -88,7 +102,7 @@ class FakeStep(QuickMode):
         matters = (_is_discrete(tensor) and address_of(tensor) not in self._packed) or id(
             tensor
         ) in self._masks
-        if id(tensor) in self._uniform and not _is_discrete(tensor) and tensor.ndim:
+        if id(tensor) in self._uniform and not _is_discrete(tensor) and tensor.ndim > 2:
             matters = math.prod(shape) <= _MOST_INPUT
             self._most = max(self._most, math.prod(shape) * matters)
         if has_values and matters and math.prod(shape) <= self._most:
