@@ -1,6 +1,7 @@
 """A model as it would be with adapters, quantized weights or a chunked loss, built without data."""
 
 import copy
+import re
 import warnings
 from collections.abc import Mapping
 from functools import partial
@@ -143,9 +144,18 @@ def _with_adapters(module: Any, lora: Any) -> Any:
             r=parse_count(lora, "LoRA's rank"),
             target_modules=usual.get(kind, "all-linear"),
             fan_in_fan_out=is_transposed,
+            modules_to_save=_new_heads(module) or None,
         )
     try:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # about merging
             return peft.get_peft_model(module, copy.deepcopy(lora))
     except ValueError as error:
         raise UsageError(f"peft cannot add these adapters: {str(error).rstrip('.')}.") from None
+
+
+def _new_heads(module: Any) -> list[str]:
+    """What a task adds to the body of a model of transformers' is trained whole."""
+    body = getattr(module, "base_model", module)
+    is_task = re.search("Classification$|QuestionAnswering|MultipleChoice$", type(module).__name__)
+    parts = module.named_children() if is_task and body is not module else ()
+    return [name for name, each in parts if each is not body and [*each.parameters()]]
