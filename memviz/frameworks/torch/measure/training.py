@@ -17,6 +17,7 @@ from memviz.frameworks.messages import as_clause
 from memviz.frameworks.recording import Site
 from memviz.frameworks.torch import planned, rehearsal
 from memviz.frameworks.torch.measure.meters import peak_bytes, recorded
+from memviz.frameworks.torch.model.libraries import register_again
 from memviz.frameworks.torch.model.losses import checked_loss
 from memviz.frameworks.torch.model.optimizers import OF_PYTORCH, optimizers_for
 from memviz.frameworks.torch.model.scope import inner_plans_off
@@ -48,6 +49,7 @@ class ModuleTrainer(Trainer):
     def prepare(self) -> None:
         self._device, self._step = _chosen(self.trial.device), ModuleStep(self._workload)
         self._values = rehearsal.begin()
+        register_again(self._step.module)
         torch.set_num_threads(self._threads)
         for seed in (torch.manual_seed, random.seed, np.random.seed):
             seed(self.trial.seed)

@@ -1,6 +1,7 @@
 """Libraries that only some models need."""
 
 import importlib
+import sys
 from typing import Any
 
 from memviz.support.errors import MissingFrameworkError
@@ -14,3 +15,11 @@ def imported(package: str) -> Any:
             f"This needs {package}, which cannot be imported ({error}). "
             f"Install it with `pip install {package}`."
         ) from None
+
+
+def register_again(root: Any) -> None:
+    """transformers notes which hidden states a class gives when one is built, not unpickled."""
+    known = getattr(sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY", None)
+    for module in root.modules():
+        if known is not None and (outputs := getattr(module, "_can_record_outputs", None)):
+            known[module if type(known) is not dict else str(type(module))] = outputs
