@@ -103,6 +103,8 @@ def fewer_layers(settings: dict[str, Any], least: int = 1) -> None:
             own |= {k: [e[at] for at in kept] for k, e in lists.items()} | {key: len(kept)}
         for key in numbers(own, "first_k_dense|num_dense_layers|kv_shared"):
             own[key] = 0
+        if "out_features" in own and "depths" not in own and "hidden_sizes" not in own:
+            own["out_features"] = None
         for key, value in own.items():
             if re.search("feature_layer|out_indices|_indexes$|layers?_(ids|indices)$", str(key)):
                 is_stages = "depths" in own or "hidden_sizes" in own
@@ -208,8 +210,8 @@ class Real:
             tensor = tensor[: len(tensor) // 8 * batch]
             if tensor.is_floating_point():
                 return torch.randn(tensor.shape, dtype=tensor.dtype)
-            if length and tensor.shape[1:] == self.text.shape[1:] and "feature" not in name:
-                tensor = tensor[..., torch.arange(length).clamp(max=tensor.shape[-1] - 1)]
+            if length and tensor.shape[1:2] == self.text.shape[1:] and "feature" not in name:
+                tensor = tensor[:, torch.arange(length).clamp(max=tensor.shape[1] - 1)]
             return tensor.clone()
 
         torch.manual_seed(0)

@@ -35,10 +35,9 @@ def from_config(settings: Any, name: str, inputs: Any, *, training: bool = True)
         workload = example_for(model, name, shapes, training)
     else:
         workload = Workload(model, inputs).usually(name=name)
-    packed = (
-        None if transformers_models.is_unpacked(settings) else settings.get("quantization_config")
-    )
-    return workload.usually(quantize=packed, **_TRAINER_LOOP)
+    if not transformers_models.is_unpacked(settings):
+        workload = workload.usually(quantize=settings.get("quantization_config"))
+    return workload.usually(**_TRAINER_LOOP)
 
 
 def _checked_key(settings: Any, name: str) -> str:

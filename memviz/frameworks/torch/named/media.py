@@ -90,10 +90,11 @@ def sounds(model: Any, configs: list[Any], batch: int) -> Iterator[Inputs]:
     stacked = next((e.in_features for e in model.modules() if type(e) is torch.nn.Linear), bands)
     for shape in dict.fromkeys([(bands, encoded or frames), (frames, bands), (frames, stacked)]):
         features = {"input_features": blank((batch, *shape), model)}
-        mask = torch.tensor(1).expand(batch, max(shape))
+        mask = torch.tensor(1).expand(batch, frames if shape[0] == frames else shape[1])
         yield features | {"input_features_mask": mask}
         yield features | {"feature_attention_mask": mask}
         yield features
+        yield features | {"attention_mask": mask}
     for shape in (samples,), (setting(configs, "audio_channels") or 1, samples):
         yield {"input_values": blank((batch, *shape), model)}
     if longest := setting(configs, "max_length"):

@@ -22,7 +22,9 @@ _CHOICES = 4
 _IGNORED = -100
 _USUAL_SIDES = {"Detection": 800, "Segmentation|Depth": 512, "": 224}
 """Of an image, by the task, where the config names none."""
-_WRITES = re.compile("LM|ConditionalGeneration|2Text|ToText|EncoderDecoderModel|ForCTC")
+_WRITES = re.compile(
+    "LMHead|For.*LM$|ConditionalGeneration|2Text|ToText|EncoderDecoderModel|ForCTC"
+)
 _MEDIUM = re.compile("pixel|features|values")
 
 
@@ -108,6 +110,8 @@ def _completed(
         # At the start of each row, so that a batch of any size has some.
         mask = torch.arange(ids.shape[-1]).clamp(max=1).expand(ids.shape)
         text = {"input_ids": ids, "attention_mask": mask, **text}
+        if "mm_token_type_ids" in taken:
+            text.setdefault("mm_token_type_ids", torch.tensor(0).expand(ids.shape))
         text |= {"bbox": torch.tensor(0).expand(*ids.shape, 4)} if "bbox" in taken else {}
     labels = _labels(model, targets, medium) if training else {}
     is_shifted = "labels" in labels and _writes(model)
