@@ -107,7 +107,7 @@ def fewer_layers(settings: dict[str, Any], least: int = 1) -> None:
             own["out_features"] = None
         for key, value in own.items():
             if re.search("feature_layer|out_indices|_indexes$|layers?_(ids|indices)$", str(key)):
-                is_stages = "depths" in own or "hidden_sizes" in own
+                is_stages = own.keys() & {"depths", "hidden_sizes", "backbone"}
                 if type(value) is list and not is_stages and all(type(n) is int for n in value):
                     own[key] = [min(n, least - ("out_" not in key)) for n in value]
 

@@ -50,8 +50,8 @@ def _option(flag: str, metavar: str | None, explanation: str) -> Any:
 
 
 _MODEL_FORMS = (
-    "A zoo name, a symbol file or its prefix, a saved graph or run, file.py:function, hf:NAME or a "
-    "folder with a config.json."
+    "A zoo name, a symbol file or its prefix, a saved graph or run, file.py:function, hf:NAME, "
+    "timm:NAME or a folder with a config.json."
 )
 Words = list[str] | None
 Effort = Annotated[str, _option("--effort", "LEVEL", "quick, normal (the default) or thorough.")]

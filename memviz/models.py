@@ -22,8 +22,8 @@ def trace(model: Any, inputs: Any = None, **options: Any) -> Graph:
     """Read one training step of a model from its framework, without running it.
 
     `model` is a framework's model, a symbol file, a checkpoint prefix, a saved graph,
-    `file.py:function`, `hf:NAME`, a folder with a `config.json`, a name from the zoo or a
-    `Workload`. `inputs` gives each input's shape by name or, for PyTorch, example tensors.
+    `file.py:function`, `hf:NAME`, `timm:NAME`, a folder with a `config.json`, a name from the zoo
+    or a `Workload`. `inputs` gives each input's shape by name or, for PyTorch, example tensors.
     The options are those of `Workload`.
     """
     return trace_for(model, inputs, options)

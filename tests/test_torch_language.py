@@ -183,7 +183,7 @@ def test_a_name_fetches_the_config_alone_and_says_when_it_cannot(tmp_path, monke
     [
         ({"quantization_config": {"bits": 4}}, "quantized weights"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "runs no code"),
-        ({"model_type": "vit"}, "cannot be built as a language model"),
+        ({"hidden_act": "none"}, "cannot be built"),
         ({"model_type": None}, "has no model_type"),
         ({"hidden_size": "wide"}, "makes no sense"),
     ],

@@ -101,6 +101,8 @@ def _completed(
     if "input_ids" in taken:
         if (marks := _marks(model, medium)) is None:
             return {}
+        if marks and medium and "input_ids" in given and not medium.keys() & given.keys():
+            return {}  # the text alone was asked for
         if marks:
             ids = _marked(ids, marks, token, may_grow="input_ids" not in given)
             is_text = ids != marks[0]

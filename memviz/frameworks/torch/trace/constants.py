@@ -8,7 +8,7 @@ One of floats, or on a card, is a fake one whose values are kept aside.
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 from unittest.mock import patch
 from weakref import WeakKeyDictionary, WeakSet
@@ -82,6 +82,7 @@ class FakeStep(QuickMode):
         with (
             private.posing_as_fake_tensor(judge),
             patch.object(torch, "tensor", partial(self._from_numbers, torch.tensor)),
+            patch.object(FakeTensor, "tolist", partialmethod(_listed, self, FakeTensor.tolist)),
             self.mode,
             self,
         ):
@@ -224,6 +225,14 @@ class FakeStep(QuickMode):
         may_steer = _is_discrete(tensor) or (is_flat and not traits.pinned)
         is_small = tensor.numel() <= self._most
         return may_steer and is_small and is_plain(tensor) and not tensor.is_meta
+
+
+def _listed(tensor: Any, step: FakeStep, by_element: Any) -> Any:
+    """A fake tensor's own `tolist` runs two operators for each element."""
+    if not step._is_constant(tensor):
+        return by_element(tensor)
+    with private.without_modes():
+        return step._real(tensor).tolist()
 
 
 def _in_place(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
