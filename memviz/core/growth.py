@@ -92,9 +92,9 @@ def closest_law(points: tuple[Point, ...], values: tuple[int, ...]) -> Law:
         pairs = zip((value_of(law, *point) for point in points), values, strict=True)
         return sum(abs(own - value) / max(own, value, 1) for own, value in pairs)
 
-    laws = _through_two(points, values, tuple(_SMOOTH))
-    rising = (law for law in laws if all(term.factor >= 0 for term in law))
-    return exact_law(points, values) or min(rising, key=error)
+    laws = list(_through_two(points, values, tuple(_SMOOTH)))
+    rising = [law for law in laws if all(term.factor >= 0 for term in law)]
+    return exact_law(points, values) or min(rising or laws, key=error)
 
 
 def _through_two(
