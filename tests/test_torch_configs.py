@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch_networks import Case
 
 import memviz as mv
+from memviz.frameworks.torch.growth import probes
 from memviz.models import open_workload
 
 LAYER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
@@ -26,6 +27,12 @@ WHISPER |= {"vocab_size": 128, "d_model": 32, "max_source_positions": 200}
 WHISPER |= {"pad_token_id": 0, "decoder_start_token_id": 2}
 WAV2VEC = TEXT | {"conv_dim": [8], "conv_stride": [320], "conv_kernel": [400], "layerdrop": 0.0}
 WAV2VEC |= {"num_conv_pos_embeddings": 3, "num_conv_pos_embedding_groups": 1, "mask_time_prob": 0.0}
+
+
+@pytest.fixture(autouse=True)
+def short_lengths(monkeypatch):
+    """The search for the longest would take most of the time."""
+    monkeypatch.setattr(probes, "_RUNGS", [32, 128])
 
 
 def saved(folder, settings, file="config.json"):
