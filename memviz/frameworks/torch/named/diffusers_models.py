@@ -30,8 +30,8 @@ def model_of(settings: dict[str, Any], name: str) -> Any:
         )
     diffusers = imported("diffusers")
     with without_weights(name):
-        kind = getattr(diffusers, named, None)
-        if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
+        kind: Any = getattr(diffusers, named, None)
+        if diffusers.ModelMixin not in getattr(kind, "__mro__", ()):
             version = diffusers.__version__
             raise ModelError(f"diffusers {version} has no model {named}. {BUILD_IT_YOURSELF}")
         return kind.from_config(settings)

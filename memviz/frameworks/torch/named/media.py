@@ -95,7 +95,7 @@ def sounds(model: Any, configs: list[Any], batch: int) -> Iterator[Inputs]:
         yield features | {"feature_attention_mask": mask}
         yield features
         yield features | {"attention_mask": mask}
-    for shape in (samples,), (setting(configs, "audio_channels") or 1, samples):
-        yield {"input_values": blank((batch, *shape), model)}
+    for channels in (), (setting(configs, "audio_channels") or 1,):
+        yield {"input_values": blank((batch, *channels, samples), model)}
     if longest := setting(configs, "max_length"):
         yield {"input_values": blank((batch, longest, bands), model)}

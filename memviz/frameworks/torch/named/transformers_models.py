@@ -82,7 +82,7 @@ def _class(transformers: Any, config: Any, name: str) -> Any:
     bare = transformers.MODEL_MAPPING.get(type(config), ())
     bare = list(bare) if isinstance(bare, tuple | list) else [bare]
     own = getattr(transformers, named, None)
-    is_own = getattr(own, "config_class", None) in map(type, parts_of(config))
+    is_own = getattr(own, "config_class", None) in [*map(type, parts_of(config))]
     if own in bare or not named or named.endswith("ForPreTraining"):
         found = [*_language_models(transformers, config), *[own] * is_own, *bare]
     elif is_own:
