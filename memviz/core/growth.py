@@ -7,6 +7,7 @@ from itertools import combinations
 
 from msgspec import Struct
 
+from memviz.support.errors import ModelError
 from memviz.support.units import MOST_BYTES
 
 Point = tuple[int, int]
@@ -92,9 +93,11 @@ def closest_law(points: tuple[Point, ...], values: tuple[int, ...]) -> Law:
         pairs = zip((value_of(law, *point) for point in points), values, strict=True)
         return sum(abs(own - value) / max(own, value, 1) for own, value in pairs)
 
-    laws = list(_through_two(points, values, tuple(_SMOOTH)))
-    rising = [law for law in laws if all(term.factor >= 0 for term in law)]
-    return exact_law(points, values) or min(rising or laws, key=error)
+    laws = _through_two(points, values, tuple(_SMOOTH))
+    rising = (law for law in laws if all(term.factor >= 0 for term in law))
+    if (law := exact_law(points, values) or min(rising, key=error, default=None)) is None:
+        raise ModelError("a kernel's scratch does not grow evenly with the length")
+    return law
 
 
 def _through_two(
