@@ -15,6 +15,7 @@ from memviz.frameworks.torch.model import fsdp
 from memviz.frameworks.torch.model.chunking import chunk_loss
 from memviz.frameworks.torch.model.inputs import dtype_named
 from memviz.frameworks.torch.model.libraries import imported
+from memviz.frameworks.torch.model.nesting import Replacing
 from memviz.frameworks.torch.model.wrappers import module_and_method, unwrapped
 from memviz.frameworks.torch.operators import tensors_held_by
 from memviz.frameworks.torch.storages import packed_parts
@@ -42,6 +43,8 @@ def varied(workload: Workload) -> Workload:
     if dtype and (workload.quantize or lora):  # adapters and scales stay in float32
         if any(map(_is_quantized, module.parameters())):
             raise UsageError(f"{name} is quantized already, and so keeps its dtype.")
+        inputs = Replacing(partial(_cast, dtype_named(dtype))).within(workload.inputs, "")
+        workload = workload.changed(inputs=inputs)
         module, dtype = module.to(dtype_named(dtype)), None
     if workload.quantize:
         _quantize(module, name, workload.quantize)
@@ -59,6 +62,14 @@ def varied(workload: Workload) -> Workload:
 
 def _is_quantized(weight: Any) -> bool:
     return bool(packed_parts(weight)) and not weight.requires_grad
+
+
+def _cast(dtype: Any, tensor: Any) -> Any:
+    """One number that is expanded to a shape stays so."""
+    if not tensor.is_floating_point():
+        return tensor
+    own = tensor if any(tensor.stride()) else tensor.as_strided((), ())
+    return own.to(dtype).expand(tensor.shape)
 
 
 def _without_data(module: Any) -> Any:
