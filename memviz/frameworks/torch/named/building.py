@@ -10,6 +10,7 @@ from memviz.core.optimizers import FUSED_ADAMW
 from memviz.core.workload import Workload
 from memviz.frameworks.torch.model.nesting import arrays_within
 from memviz.frameworks.torch.named import diffusers_models, tasks, timm_models, transformers_models
+from memviz.frameworks.torch.named.hub import building
 from memviz.support.errors import ModelError
 from memviz.support.units import parse_shape
 
@@ -32,7 +33,8 @@ def from_config(settings: Any, name: str, inputs: Any, *, training: bool = True)
     model = model_of(settings, name).train()
     if inputs is None or _are_shapes(inputs):
         shapes = {key: parse_shape(shape, key) for key, shape in (inputs or {}).items()}
-        workload = example_for(model, name, shapes, training)
+        with building(name):
+            workload = example_for(model, name, shapes, training)
     else:
         workload = Workload(model, inputs).usually(name=name)
     if not transformers_models.is_unpacked(settings):

@@ -7,7 +7,7 @@ import torch
 
 from memviz.core.workload import Workload
 from memviz.frameworks.torch.model.libraries import imported
-from memviz.frameworks.torch.named.hub import BUILD_IT_YOURSELF, without_weights
+from memviz.frameworks.torch.named.hub import BUILD_IT_YOURSELF, building
 from memviz.frameworks.torch.named.media import BATCH, blank, made_up, setting, sides_of
 from memviz.frameworks.torch.named.trying import Inputs, first_that_runs, parameters_of
 from memviz.support.errors import ModelError, listing
@@ -29,7 +29,7 @@ def model_of(settings: dict[str, Any], name: str) -> Any:
             f"train to its name: {listing(f'/{each}' for each in models)}."
         )
     diffusers = imported("diffusers")
-    with without_weights(name):
+    with building(name), torch.device("meta"):
         kind: Any = getattr(diffusers, named, None)
         if diffusers.ModelMixin not in getattr(kind, "__mro__", ()):
             version = diffusers.__version__

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from memviz.frameworks.torch.model.libraries import imported
 from memviz.support.errors import MemvizError, ModelError
 from memviz.support.files import read_json
@@ -36,10 +34,9 @@ def config_of(name: str) -> Any:
 
 
 @contextmanager
-def without_weights(name: str) -> Iterator[None]:
+def building(name: str) -> Iterator[None]:
     try:
-        with torch.device("meta"):
-            yield
+        yield
     except MemvizError:
         raise
     except Exception as error:

@@ -7,7 +7,7 @@ import torch
 from memviz.core.workload import Workload
 from memviz.frameworks.torch.model.inputs import LABEL
 from memviz.frameworks.torch.model.libraries import imported
-from memviz.frameworks.torch.named.hub import without_weights
+from memviz.frameworks.torch.named.hub import building
 from memviz.frameworks.torch.named.media import BATCH, blank
 from memviz.support.errors import ModelError, suggestion
 from memviz.support.units import Shape
@@ -18,7 +18,7 @@ def model_of(settings: dict[str, Any], name: str) -> Any:
     if not timm.is_model(kind) or ":" in kind:  # with a source, it would fetch
         known = suggestion(kind, timm.list_models())
         raise ModelError(f"timm {timm.__version__} has no model {kind!r}.{known}")
-    with without_weights(name):
+    with building(name), torch.device("meta"):
         options = {"num_classes": settings.get("num_classes"), **settings.get("model_args", {})}
         usual = settings.get("pretrained_cfg")
         return timm.create_model(kind, False, usual, checkpoint_path=None, **options)

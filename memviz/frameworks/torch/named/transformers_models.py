@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from memviz.frameworks.torch.model.libraries import imported
-from memviz.frameworks.torch.named.hub import BUILD_IT_YOURSELF, without_weights
+from memviz.frameworks.torch.named.hub import BUILD_IT_YOURSELF, building
 from memviz.support.errors import ModelError
 
 _LANGUAGE_HEAD = re.compile("LMHead|For(CausalLM|MaskedLM|ConditionalGeneration|PreTraining)$")
@@ -16,7 +16,7 @@ _LANGUAGE_HEAD = re.compile("LMHead|For(CausalLM|MaskedLM|ConditionalGeneration|
 def model_of(settings: dict[str, Any], name: str) -> Any:
     transformers = imported("transformers")
     config = _config(transformers, settings, name)
-    with without_weights(name):
+    with building(name), torch.device("meta"):
         kind = _class(transformers, config, name)
         own = next((each for each in parts_of(config) if type(each) is kind.config_class), config)
         model = kind._from_config(own, dtype=config.dtype or own.dtype)
