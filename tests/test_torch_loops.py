@@ -193,3 +193,20 @@ def test_the_ways_out_start_from_the_training_as_it_is():
     third_moment = partial(torch.optim.AdamW, amsgrad=True)
     graph = mv.trace(model, (torch.ones(1, 256),), gpu="T4", optimizer=third_moment)
     assert not any("optimizer" in each.name for each in mv.ways_out(graph, "20MiB").rows)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_a_table_of_positions_that_is_resized_takes_what_is_predicted(mode):
+    class Placed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.places = nn.Parameter(torch.ones(1, 16, 128, 128))
+
+        def forward(self, patches):
+            places = functional.interpolate(self.places, (4, 4), mode=mode)
+            return (patches + places.flatten(2).transpose(1, 2)).square()
+
+    model, patches = Placed(), torch.ones(3, 16, 16)
+    real = measured_peak(lambda: model(patches).sum().backward())
+    assert real > 2 * model.places.nbytes
+    assert mv.simulate(mv.trace(model, (patches,))).peak_bytes == pytest.approx(real, rel=0.02)

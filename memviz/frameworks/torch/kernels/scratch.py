@@ -207,6 +207,17 @@ def _cpu_gelu_backward(call: OperatorCall) -> Phases:
     return _strided_inputs(call) if call.kwargs.get("approximate", "none") == "none" else ()
 
 
+def _cpu_upsample_backward(call: OperatorCall) -> Phases:
+    """A batch of one can pass for both layouts. It then works in one and copies to the other.
+
+    Fake strides do not show when, so it is taken to be always.
+    """
+    gradient = call.args[0]
+    is_last = gradient.is_contiguous(memory_format=torch.channels_last)
+    is_unclear = is_last and len(gradient) == 1 and not gradient.is_contiguous()
+    return (_size(call.results),) if is_unclear else ()
+
+
 def _ctc_backward(call: OperatorCall) -> Phases:
     """It fills a second table like the forward pass's."""
     return (_size(call.args[6]),)
@@ -267,4 +278,6 @@ _CPU_RULES: dict[str, Callable[[OperatorCall], Phases]] = {
     "rnn_layer_backward": _cpu_lstm,
     "roll": _roll,
     "safe_softmax": _mask,
+    "upsample_bilinear2d_backward": _cpu_upsample_backward,
+    "upsample_nearest2d_backward": _cpu_upsample_backward,
 }
