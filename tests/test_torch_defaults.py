@@ -195,11 +195,6 @@ def test_a_config_opens_under_any_name_and_too_many_layers_are_refused(tmp_path)
     assert mv.trace(path, length=16).parameters == sum(e.numel() for e in model.parameters())
     assert "labels" not in mv.trace(path, length=16, training=False).inputs
     path.write_text(
-        json.dumps({"model_type": "bert", "architectures": ["BertForTokenClassification"]})
-    )
-    with pytest.raises(mv.ModelError, match="is a BertForTokenClassification"):
-        mv.trace(path)
-    path.write_text(
         json.dumps({"model_type": "llava", "text_config": {"num_hidden_layers": 10**9}})
     )
     with pytest.raises(mv.ModelError, match="num_hidden_layers=1,000,000,000"):

@@ -158,10 +158,10 @@ def test_the_largest_resolution_fits_and_the_next_does_not():
         return measured_peak(train)
 
     options = {"optimizer": "sgd", "keep_output": False, "effort": "quick"}
-    fit = mv.fit(UNet(), "20MiB", inputs=(torch.ones(2, 3, 32, 48),), grow="resolution", **options)
+    fit = mv.fit(UNet(), "40MiB", inputs=(torch.ones(2, 3, 32, 48),), grow="resolution", **options)
     assert 32 < fit.resolution < fit.planned_resolution
     for side, plan in ((fit.resolution, mv.Plan()), (fit.planned_resolution, fit.plan)):
-        assert real(side, plan) <= 20 * MIB < real(side + 16, plan)
+        assert real(side, plan) <= 40 * MIB < real(side + 16, plan)
     flat = nn.Sequential(nn.Flatten(), nn.Linear(192, 8))
     with pytest.raises(mv.ShapeError, match="cannot grow from 8: at 24×24"):
         mv.fit(flat, "40MiB", inputs={"input": (2, 3, 8, 8)}, grow="resolution")

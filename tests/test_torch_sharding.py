@@ -69,8 +69,8 @@ def test_a_loop_that_accumulates_takes_on_the_stand_in_what_is_predicted():
         for e in (MIXED, MixedPrecisionPolicy())
     ]
     environment = rehearsal.environment(card_named("A100-80GB"))
-    rehearsed = worker.stream(lambda: map(Setup.rehearsed, setups), environment, 300)
-    for setup, (allocated, reserved) in zip(setups, rehearsed, strict=True):
+    for setup in setups:  # each in a process of its own, since FSDP's shards may outlast a run
+        [(allocated, reserved)] = worker.stream(lambda s=setup: [s.rehearsed()], environment, 300)
         with fake_group(8):
             profile = mv.simulate(graph := setup.graph(gpu="A100-80GB"))
         assert profile.iteration.allocated_bytes == pytest.approx(allocated, rel=0.02)
