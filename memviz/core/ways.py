@@ -36,8 +36,8 @@ class Way(Struct, frozen=True):
             return f"no figure ({self.problem.rstrip('.')})"
         return f"{format_size(self.reserved_bytes)}, {'fits' if self.fits else 'too large'}"
 
-    def in_words(self) -> str:
-        return f"  {self.name}: {self.outcome}. Price: {self.price}.\n      {self.change}"
+    def in_words(self, lead: str = "Price") -> str:
+        return f"  {self.name}: {self.outcome}. {lead}: {self.price}.\n      {self.change}"
 
 
 class Ways(Struct, frozen=True):
@@ -67,7 +67,7 @@ class Ways(Struct, frozen=True):
         shown = [each for each in others if each.reserved_bytes is not None][:_TOP]
         lead = "the cheapest first" if self.cheapest else "though nothing fits on this card alone"
         rows = (
-            each.in_words().replace("Price: ", "It changes training: ", not each.keeps_training)
+            each.in_words("Price" if each.keeps_training else "It changes training")
             for each in shown
         )
         return "\n".join([f"What would help, as predicted, {lead}:", *rows]) * bool(shown)

@@ -64,7 +64,7 @@ def free(graph: Graph) -> Iterator[Way]:
     if setup.keep_output and graph.topology.outputs:
         line = "del output  # before loss.backward()"
         yield Way("letting go of the output", "none", line, True, {"keep_output": False})
-    if on_a_card and _has_plain_adam(graph) and setup.optimizer != FUSED_ADAMW:
+    if on_a_card and setup.optimizer != FUSED_ADAMW and _has_plain_adam(graph):
         kind = "AdamW" if setup.optimizer.lower() == "adamw" else "Adam"
         line = _line(graph, f"torch.optim.{kind}(..., fused=True)", f'optim="{FUSED_ADAMW}"')
         yield Way("a fused optimizer", "none", line, True, {"optimizer": FUSED_ADAMW})
@@ -152,7 +152,7 @@ def numerical(graph: Graph) -> Iterator[tuple[Way, float]]:
         line += "" if has_bfloat16 else "; and a torch.amp.GradScaler"
         price, line = f"feature maps in {dtype}", _line(graph, line, f"{flag}=True")
         yield Way("mixed precision", price, line, False, {"autocast": dtype}), resident
-    if graph.device == "cuda" and _has_plain_adam(graph) and not setup.master_weights:
+    if graph.device == "cuda" and not setup.master_weights and _has_plain_adam(graph):
         has_tables = "embedding" in kinds
         line = "bitsandbytes.optim.AdamW8bit(...)" + _WHOLE_EMBEDDINGS * has_tables
         line = _line(graph, line, f'optim="{ADAMW_8_BIT}"')

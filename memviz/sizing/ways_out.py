@@ -138,7 +138,8 @@ class _Trials:
                 blocks = Plan() if self._keep else as_exported(graph, module_plan(graph)).plan
                 ways += self._planned([], blocks)
             shared = [changes.more_cards(graph, n) for n in _CARDS if n > graph.cards]
-            ways += [each for each in shared if self._judged([each]).fits][:1] or shared[-1:]
+            fewest = next((each for each in shared if self._judged([each]).fits), None)
+            ways += [fewest] if fewest else shared[-1:]
         return [self._judged([each]) for each in ways]
 
     def others(self, *, whole: bool) -> list[Way]:
@@ -146,9 +147,10 @@ class _Trials:
         with progress_bar("Trying changes", len(ways), "way", show=whole) as bar:
             found = []
             for way in ways:
-                is_known = whole or self._key(way.options) in self._traced
-                problem = _UNTRACED
-                found.append(self._judged([way]) if is_known else replace(way, problem=problem))
+                if whole or self._key(way.options) in self._traced:
+                    found.append(self._judged([way]))
+                else:
+                    found.append(replace(way, problem=_UNTRACED))
                 bar.update()
         return found
 
