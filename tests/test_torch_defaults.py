@@ -4,6 +4,7 @@ import gc
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -166,6 +167,7 @@ def test_a_resolution_scales_every_side_of_a_volume_and_asks_about_a_video():
         return mv.simulate(mv.trace(model, {"x": (2, 1, *sides)})).peak_bytes
 
     assert swept(24, (8, 8, 8)) == traced((24, 24, 24))
+    assert swept(24, np.array([8, 8, 8])) == traced((24, 24, 24))
     assert swept((24, 20), (4, 8, 8)) == traced((4, 24, 20))
     with pytest.raises(mv.UsageError, match="as a tuple"):
         swept(24, (4, 8, 8))

@@ -1,6 +1,7 @@
 """A workload's inputs at another size of image or volume."""
 
 from collections.abc import Iterator, Mapping
+from numbers import Integral
 from typing import Any
 
 from memviz.support.errors import UsageError
@@ -32,7 +33,7 @@ def with_sides(inputs: Any, old: Shape, new: Shape) -> Any:
 
 def _shape(value: Any) -> Shape | None:
     shape = value.shape if hasattr(value, "new_empty") else value
-    is_shape = isinstance(shape, tuple | list) and all(hasattr(e, "bit_length") for e in shape)
+    is_shape = isinstance(shape, tuple | list) and all(isinstance(e, Integral) for e in shape)
     return tuple(shape) if is_shape else None
 
 
