@@ -36,8 +36,9 @@ from memviz.frameworks.torch.growth import probes
 from memviz.frameworks.torch.growth.sizes import Sizing
 from memviz.frameworks.torch.model.losses import default_loss
 from memviz.frameworks.torch.named.building import from_config
+from memviz.sizing.traces import Traces
 
-SECONDS, MORE_BYTES, MOST_PARAMETERS = 30, 4 << 30, 40_000_000
+SECONDS, MORE_BYTES, MOST_PARAMETERS = 120, 4 << 30, 40_000_000
 IN_A_CHILD = 120
 TOLERANCE = 0.05
 BATCHES, TEXTS = (2, 6), (32, 48)
@@ -268,7 +269,7 @@ def trainable(kind: str, named: str) -> tuple[Real, list[Any]] | dict[str, str]:
             return {"left out": NO_INPUTS, "why": said(error)}
         except Exception as error:
             failures.append({"left out": stage, "why": said(error)})
-        if time.monotonic() - start > SECONDS / 8:
+        if time.monotonic() - start > SECONDS / 30:
             break
     return max(failures, key=lambda each: each["left out"] == NO_STEP)
 
@@ -281,17 +282,26 @@ def checks(kind: str, named: str) -> Iterator[dict[str, Any]]:
     (real, expected), stage = found, "trace"
     yield {"left out": "", "as": real.example.name.removeprefix(kind).strip(), "why": ""}
     try:
-        graph = mv.trace(real.example, batch=BATCHES[0], length=real.lengths[0], accumulate=True)
-        mv.simulate(graph)
-        batch = BATCHES[not graph.fixed_batch]
-        length, fixed_length = real.lengths[1], ""
-        try:
-            grown = graph.at(batch=batch, length=length)
-        except mv.ShapeError as error:
-            grown, length, fixed_length = graph.at(batch=batch), real.lengths[0], said(error)
-        error = mv.simulate(grown).peak_bytes / real.peak(batch, length) - 1
-        wrong = f"WRONG by {error:+.1%}" * (abs(error) > TOLERANCE)
-        yield {"trace": wrong, "batch": graph.fixed_batch, "length": fixed_length, "error": error}
+        options = {"batch": BATCHES[0], "length": real.lengths[0], "accumulate": True}
+        mv.simulate(graph := mv.trace(real.example, **options))
+        traces, sizes = Traces.of(graph, real.example, None, options), dict[str, Any]()
+        result = {"once": graph.holds_at(BATCHES[1], real.lengths[1]), "batch": "", "length": ""}
+        for name, size in (("batch", BATCHES[1]), ("length", real.lengths[1])):
+            try:
+                with_it = sizes | {name: size}
+                sizes = with_it if size and traces.at(**with_it) else sizes
+            except mv.MemvizError as error:
+                result[name] = said(error)
+        grown = traces.at(**sizes)
+        error = (
+            mv.simulate(grown).peak_bytes
+            / real.peak(grown.batch, sizes.get("length", real.lengths[0]))
+            - 1
+        )
+        yield result | {
+            "trace": f"WRONG by {error:+.1%}" * (abs(error) > TOLERANCE),
+            "error": error,
+        }
         stage = "plan"
         plan = graph.plan_for(graph.recomputable)
         planned = real.gradients(mv.apply(real.model, plan))
@@ -360,6 +370,8 @@ def report(results: list[dict[str, Any]]) -> None:
     for title, own in (*((title, {key}) for key, title in CHECKS.items()), ("All", set(CHECKS))):
         count = sum(not failures_of(each).keys() & {"trace", *own} for each in trained)
         row(title, count, f"{count / max(len(trained), 1):.1%}")
+    once = sum(each.get("once", False) and not failures_of(each) for each in trained)
+    row("All, from one trace", once, f"{once / max(len(trained), 1):.1%}")
     heading("Architecture", "Falls short in", "Why")
     for each in trained:
         for check, why in list(failures_of(each).items())[:1]:

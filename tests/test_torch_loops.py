@@ -162,9 +162,52 @@ def test_the_largest_resolution_fits_and_the_next_does_not():
     assert 32 < fit.resolution < fit.planned_resolution
     for side, plan in ((fit.resolution, mv.Plan()), (fit.planned_resolution, fit.plan)):
         assert real(side, plan) <= 40 * MIB < real(side + 16, plan)
+    assert repr(pickle.loads(pickle.dumps(fit))) == repr(fit)
     flat = nn.Sequential(nn.Flatten(), nn.Linear(192, 8))
     with pytest.raises(mv.ShapeError, match="cannot grow from 8: at 24×24"):
         mv.fit(flat, "40MiB", inputs={"input": (2, 3, 8, 8)}, grow="resolution")
+
+
+class OneByOne(nn.Sequential):
+    """As Qwen-VL goes through its images, and Mamba through its tokens."""
+
+    def __init__(self, axis):
+        super().__init__(*(each for _ in range(6) for each in (nn.Linear(64, 64), nn.GELU())))
+        self.axis = axis
+
+    def forward(self, x):
+        return torch.stack([nn.Sequential.forward(self, each) for each in x.unbind(self.axis)])
+
+
+@pytest.mark.parametrize("grow", ["batch", "length"])
+def test_a_size_that_the_model_loops_over_is_traced_size_by_size(grow):
+    axis = int(grow == "length")
+
+    def example(size):
+        return torch.ones(*[(size, 256), (256, size)][axis], 64)
+
+    def real(size, plan):
+        return measured_peak(lambda: mv.apply(OneByOne(axis), plan)(example(size)).sum().backward())
+
+    options = {"optimizer": "sgd", "keep_output": False, "inputs": (example(2),), "length_axis": 1}
+    fit = mv.fit(OneByOne(axis), "4MiB", grow=grow, effort="quick", batch_axis=0, **options)
+    plain, planned = getattr(fit, grow), getattr(fit, f"planned_{grow}")
+    assert real(plain, mv.Plan()) <= 4 * MIB < real(plain + 1, mv.Plan())
+    assert planned > 2 * plain
+    assert real(planned, fit.plan) <= 4 * MIB
+    assert "traced" in repr(fit)
+    table = getattr(mv.sweep, grow)(OneByOne(axis), [5], batch_axis=0, **options)
+    assert table["allocated_bytes"][0] == pytest.approx(real(5, mv.Plan()), rel=0.01)
+
+
+def test_a_loop_over_an_axis_that_may_not_be_the_batch_is_not_grown():
+    x = (torch.ones(4, 256, 64),)
+    with pytest.raises(mv.ShapeError, match=r"cannot grow from 4.*batch_axis="):
+        mv.fit(OneByOne(0), "4MiB", inputs=x)
+    names = [each.name for each in mv.ways_out(OneByOne(0), "3MiB", inputs=x).rows]
+    assert "a smaller batch with accumulation" not in names
+    ways = mv.ways_out(OneByOne(0), "3MiB", inputs=x, batch_axis=0)
+    assert ways["a smaller batch with accumulation"].options["batch"] == 2
 
 
 def test_with_batchnorm_a_plan_is_preferred_to_a_smaller_batch(tmp_path):

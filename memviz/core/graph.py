@@ -1,6 +1,7 @@
 """`Graph`: a step under a Setup, and what a plan means on it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -140,6 +141,11 @@ class Graph(Step):
     def takes(self, **changes: Any) -> bool:
         """Whether `at` needs no new trace for these."""
         return all(self._takes(*each) for each in parse_options(changes).items())
+
+    def holds_at(self, batch: int | None, length: int | None) -> bool:
+        with suppress(ShapeError):
+            return bool(self._at_length(batch, length))
+        return False
 
     def under_options(self, given: Mapping[str, Any]) -> "Graph":
         """With those that leave the step's sizes as they are."""

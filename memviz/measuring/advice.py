@@ -6,7 +6,8 @@ from memviz.core.timeline import EVALUATION, LOADING
 from memviz.core.ways import Ways
 from memviz.simulation.profile import simulate
 from memviz.sizing.capacity import Capacity
-from memviz.sizing.ways_out import Retrace, ways_for
+from memviz.sizing.traces import Retrace, Traces
+from memviz.sizing.ways_out import ways_for
 from memviz.support.units import format_size
 
 _BY_PHASE = {
@@ -20,7 +21,7 @@ _BY_PHASE = {
 
 def ways_within(graph: Graph, room: int, retrace: Retrace, *, whole: bool) -> Ways:
     """Runs in the script's process, which has the model."""
-    return ways_for(graph, Capacity.of(room), retrace, whole=whole)
+    return ways_for(Traces(graph, retrace), Capacity.of(room), whole=whole)
 
 
 def advice_for(run: Run, phase: str) -> str:

@@ -80,7 +80,7 @@ class Axis:
     def fits(self, value: int, plan: Plan, capacity: Capacity, *, roughly: bool = False) -> bool:
         """`roughly` leaves out the allocator and the loop, which is quick and errs on the yes."""
         try:
-            verdict = self._verdict(value, plan, capacity)
+            verdict = self.verdict(self.at(value), plan, capacity)
         except ShapeError:
             if self.name == CARDS:
                 raise
@@ -96,9 +96,9 @@ class Axis:
 
         # The fewest cards come first, since padding makes very many take more again.
         start = len(span) if self.name == CARDS else 1
-        start = self.rank(known) or _last_true(partial(fits, roughly=True), start, 1)
+        start = self.rank(known) or last_true(partial(fits, roughly=True), start, 1)
         stride = 1 if self.name == CARDS else max(start // _FIRST_STRIDE, 1)
-        rank = start and _last_true(fits, start, stride)
+        rank = start and last_true(fits, start, stride)
         return span[rank - 1] if rank else 0
 
     def before_any_failure(self, value: int, plan: Plan, capacity: Capacity) -> int:
@@ -112,7 +112,7 @@ class Axis:
             return value
         trusted, worst_waste = rank, 0
         while (rank := rank - 1 - max(trusted - rank, 0) // _THINNING) > 0:
-            verdict = self._verdict(span[rank - 1], plan, capacity)
+            verdict = self.verdict(self.at(span[rank - 1]), plan, capacity)
             if not verdict.fits:
                 trusted = rank - 1
                 continue
@@ -122,13 +122,13 @@ class Axis:
                 break
         return span[trusted - 1] if trusted else 0
 
-    def _verdict(self, value: int, plan: Plan, capacity: Capacity) -> Verdict:
-        graph = self.at(value)
+    @staticmethod
+    def verdict(graph: Graph, plan: Plan, capacity: Capacity) -> Verdict:
         with warnings.catch_warnings(action="ignore", category=DepartureWarning):  # as at batch 1
             return capacity.verdict(Profile(graph, plan, graph.allocator, staged=False))
 
 
-def _last_true(holds: Callable[[int], bool], start: int, stride: int) -> int:
+def last_true(holds: Callable[[int], bool], start: int, stride: int) -> int:
     """A number from 1 that holds while the next does not, or 0. Strides double from `start`."""
     if holds(start):
         low = start

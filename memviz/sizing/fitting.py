@@ -25,16 +25,17 @@ from memviz.simulation.profile import Profile, simulate
 from memviz.sizing.allowance import Allowance
 from memviz.sizing.axes import AXES, BATCH, CARDS, LENGTH, RESOLUTION, Axis
 from memviz.sizing.capacity import Capacity
-from memviz.sizing.images import sides_of, with_sides
+from memviz.sizing.images import sides_of
 from memviz.sizing.reach import Reach
-from memviz.sizing.resolutions import Resolution
+from memviz.sizing.retraced import Resolution, Retraced
+from memviz.sizing.traces import Traces
 from memviz.sizing.verdicts import Verdict
-from memviz.sizing.ways_out import retracing, ways_for
+from memviz.sizing.ways_out import ways_for
 from memviz.support.errors import MemvizError, PlanError, ShapeError, UsageError
 from memviz.support.files import FilePath
 from memviz.support.patterns import Patterns
 from memviz.support.table import Table
-from memviz.support.units import Shape, Size, format_share, format_size, parse_count
+from memviz.support.units import Size, format_share, format_size, parse_count
 
 _USUAL_DEVICES = 8
 _FRAGILE = (
@@ -151,10 +152,6 @@ class Fit:
             )
         return Table(Table(rows).set_index("devices"))
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle leaves the model behind."""
-        return vars(self) | {"_find_ways": None}
-
     def __repr__(self) -> str:
         return "\n".join([*self._sentences(), repr(self.bill())])
 
@@ -194,7 +191,8 @@ class Fit:
             why = [_FRAGILE] * (axis.name != CARDS and planned != axis.span[-1])
         if not planned or (axis.name != CARDS and planned < axis.own):
             as_given = axis.at(axis.own) if planned else profile.given
-            why = capacity.verdict(simulate(as_given, self.plan)).causes()
+            plan = as_given.adopt(self.plan) if isinstance(axis, Retraced) else self.plan
+            why = capacity.verdict(simulate(as_given, plan)).causes()
         if self.ways and self.ways.top():
             why += [self.ways.subject, self.ways.top()]
         if self.total_batch and axis.name != CARDS:
@@ -210,11 +208,12 @@ class Fit:
         if (other := self.exportable_plan) is self.plan:
             yield "The plan can be applied, or exported as checkpoints."
             return
-        yield "The plan can be applied, but not exported as checkpoints that fit." + (
-            f" `exportable_plan` can, and reaches {self._axis.worded(reached)}."
-            if other and (reached := Reach(self._axis, self.capacity, search_plan).answer(other))
-            else ""
-        )
+        yield "The plan can be applied, but not exported as checkpoints that fit."
+        if other and isinstance(self._axis, Retraced):
+            needed = self.capacity.verdict(simulate(self.profile.given, other)).needed_bytes
+            yield f"`exportable_plan` can, and takes {format_size(needed)} at that size."
+        elif other and (reached := Reach(self._axis, self.capacity, search_plan).answer(other)):
+            yield f"`exportable_plan` can, and reaches {self._axis.worded(reached)}."
 
     def _conditions(self) -> Iterator[str]:
         """The sizes that have not grown."""
@@ -232,7 +231,14 @@ class Fit:
 
     def _limits(self) -> Iterator[str]:
         graph, longest = self.graph, max(self.length or 0, self.planned_length or 0)
-        if self.grow == LENGTH and (lengths := graph.lengths):
+        if isinstance(axis := self._axis, Retraced):
+            if why := axis.graph.fixed_batch * (self.grow == BATCH):
+                yield f"Each batch was traced and planned by itself: {why}."
+            elif self.grow == LENGTH:
+                yield f"Lengths were traced one by one, in steps of {axis.step}."
+            if (most := max(self._furthest)) and (why := axis.why_no_further(most)):
+                yield f"Nothing larger was tried: {why}."
+        elif self.grow == LENGTH and (lengths := graph.lengths):
             if graph.length_step > 1:
                 yield (
                     f"Lengths were tried in steps of {graph.length_step}. Between them PyTorch "
@@ -283,15 +289,12 @@ def fit(
     asked = as_workload(model, inputs, options)
     is_open = asked.sharding not in (None, NONE) and asked.cards is None
     axis = Axis(graph, grow or (CARDS if is_open else BATCH), total_batch)
-    retrace = retracing(model, inputs, options, graph)
+    traces = Traces.of(graph, model, inputs, options)
     if grow == RESOLUTION:
-        given = sources.opened(asked).inputs
-        sides = sides_of(given)
-
-        def trace_at(other: Shape) -> Graph:
-            return retrace({"inputs": with_sides(given, sides, other)})
-
-        axis = Resolution(graph, total_batch=total_batch, sides=sides, trace_at=trace_at)
+        sides = sides_of(sources.opened(asked).inputs)
+        axis = Resolution(graph, total_batch=total_batch, traces=traces, sides=sides)
+    elif axis.why_fixed:
+        axis = Retraced(graph, axis.name, total_batch, traces=traces)
     if axis.why_fixed:
         raise ShapeError(_cannot_grow(axis, limit.verdict(simulate(graph, plan))))
     if total_batch and graph.sharding == FSDP and axis.name != CARDS:
@@ -302,7 +305,8 @@ def fit(
     plain = reach.answer(Plan())
     planned = plain if best == Plan() else reach.answer(best)
     if plan is None and axis.rank(plain) > axis.rank(planned):
-        best, planned = graph.plan_for(graph.select(()), best.strategy), plain
+        there = axis.at(plain)
+        best, planned = there.plan_for(there.select(()), best.strategy), plain
     sizes: dict[str, Any] = {}
     for prefix, value in (("", plain), ("planned_", planned)):
         sizes |= {prefix + name: getattr(axis.at(value), name) for name in AXES}
@@ -310,7 +314,9 @@ def fit(
     made_for = structs.replace(axis.at(planned).setting, capacity=limit.as_typed)
     plan = replace(best, setting=made_for)
     is_short = not plain or (axis.name != CARDS and plain < axis.own)
-    find_ways = partial(ways_for, graph, limit, retrace, whole=False, keep=keep)
+    find_ways = partial(ways_for, traces, limit, whole=False, keep=keep)
+    if not is_short:
+        traces.let_go()
     return Fit(axis, limit, plan=plan, _find_ways=find_ways if is_short else None, **sizes)
 
 

@@ -2,16 +2,30 @@
 
 from collections.abc import Callable
 
+from memviz.core.graph import Graph
 from memviz.core.plan import Plan
 from memviz.simulation.profile import Profile, simulate
 from memviz.sizing.axes import CARDS, Axis
 from memviz.sizing.capacity import Capacity
-from memviz.sizing.verdicts import verdict_for
+from memviz.sizing.retraced import Retraced
+from memviz.sizing.verdicts import Verdict, verdict_for
 
 _SLACKS = (1.01, 1.03)
 """The very least peak often leaves gaps in the allocator that a slightly higher one does not."""
-SHARES_OF_THE_REST = (1, 0.6, 0.2)
+_SHARES_OF_THE_REST = (1, 0.6, 0.2)
 """Fragmentation takes a part of it that cannot be told beforehand."""
+
+
+def relaxed(verdict: Verdict, search: Callable[..., Plan]) -> Plan:
+    """Of a plan that fits: the room that it leaves buys back some recomputation."""
+    graph, plan = verdict.profile.given, verdict.profile.plan
+    rest = max(verdict.room - verdict.passes_bytes, 0)
+    for share in _SHARES_OF_THE_REST if verdict.is_of_iteration else (1,):
+        budget = verdict.profile.budget_bytes + int(share * rest)
+        looser = search(graph, budget, "quick", start=[plan])
+        if type(verdict)(Profile(graph, looser, graph.allocator, staged=False), verdict.room).fits:
+            return looser
+    return plan
 
 
 class Reach:
@@ -26,7 +40,8 @@ class Reach:
 
     def best_plan(self, effort: str) -> Plan:
         """Not every tensor grows alike, so the real search runs near the final size."""
-        axis = self._axis
+        if isinstance(axis := self._axis, Retraced):
+            return self._best_at_each_size(axis, effort)
         plan = self._search(axis.at(2) if axis.name == CARDS else axis.graph, None, "quick")
         for each in dict.fromkeys(["quick", effort]):
             plan = self._improved(plan, each)
@@ -35,7 +50,27 @@ class Reach:
         for slack in _SLACKS if self._fragments else ():
             budget = int(slack * self._profile(least, where=plan).budget_bytes)
             plan = self._improved(plan, "quick", budget, least)
-        return max((axis.graph.plan, self._relaxed(plan)), key=self._rank)
+        reached = self._of(plan)
+        looser = relaxed(self._capacity.verdict(self._profile(plan, where=plan)), self._search)
+        self._of(looser, reached)
+        return max((axis.graph.plan, looser, plan), key=self._rank)
+
+    def _best_at_each_size(self, axis: Retraced, effort: str) -> Plan:
+        plans: dict[int, Plan] = {}  # by topology, of which each size has its own
+
+        def least(graph: Graph) -> Plan:
+            if id(graph.topology) not in plans:
+                plan = self._search(graph, None, "quick")
+                if effort != "quick" and not axis.verdict(graph, plan, self._capacity).fits:
+                    plan = self._search(graph, None, effort, start=[plan])
+                plans[id(graph.topology)] = plan
+            return plans[id(graph.topology)]
+
+        reached = axis.furthest_under(least, self._capacity)
+        verdict = axis.verdict(graph := axis.at(reached), least(graph), self._capacity)
+        plan = relaxed(verdict, self._search) if reached else verdict.profile.plan
+        self._furthest[plan] = reached
+        return plan
 
     def _of(self, plan: Plan, known: int = 0) -> int:
         if plan not in self._furthest:
@@ -56,13 +91,3 @@ class Reach:
             return plan
         self._of(found, reached)
         return max((found, plan), key=self._rank)
-
-    def _relaxed(self, plan: Plan) -> Plan:
-        """What is left over at its size buys back some recomputation."""
-        verdict = self._capacity.verdict(self._profile(plan, where=plan))
-        rest = max(verdict.room - verdict.passes_bytes, 0)
-        for share in SHARES_OF_THE_REST if self._fragments else (1,):
-            budget = verdict.profile.budget_bytes + int(share * rest)
-            if (looser := self._improved(plan, "quick", budget)) is not plan:
-                return looser
-        return plan

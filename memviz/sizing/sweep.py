@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,9 +18,10 @@ from memviz.simulation.profile import simulate
 from memviz.sizing.axes import CARDS, Axis
 from memviz.sizing.capacity import Capacity
 from memviz.sizing.images import sides_of, with_sides
+from memviz.sizing.traces import Traces
 from memviz.structure.stages import stage_named
 from memviz.structure.stages import stages as stages_of
-from memviz.support.errors import ShapeError, UsageError
+from memviz.support.errors import UsageError
 from memviz.support.table import Table
 from memviz.support.units import UNLIMITED, Size, format_shape, parse_size
 
@@ -40,10 +40,11 @@ def batch(
 ) -> Table:
     """One trace, or none for a graph, then milliseconds for each batch size.
 
+    A model is traced again for a size that no graph so far holds for.
     Within a `capacity` PyTorch's allocator gives back its cache when it must, as `fit` has it.
     """
-    graph = _traced(model, options, plan, capacity)
-    return _table((({"batch": n}, graph.at(batch=n), plan) for n in batches), capacity)
+    traces = _traces(model, options, plan, capacity)
+    return _table((({"batch": n}, traces.at(batch=n), plan) for n in batches), capacity)
 
 
 def length(
@@ -55,23 +56,12 @@ def length(
     capacity: Size | None = None,
     **options: Any,
 ) -> Table:
-    """As `batch`, for the length. With `batches`, a row for every batch at every length.
-
-    A model is traced again for a length that no graph so far holds for.
-    """
-    graphs, lengths = [_traced(model, options, plan, capacity)], list(lengths)
-
-    def at(point: dict[str, Any]) -> Graph:
-        for graph in graphs:
-            with suppress(ShapeError):
-                return graph.at(**point)
-        graphs.append(_traced(model, options | point, plan, capacity))
-        return graphs[-1]
-
+    """As `batch`, for the length. With `batches`, a row for every batch at every length."""
+    traces, lengths = _traces(model, options, plan, capacity), list(lengths)
     points: list[dict[str, Any]] = [{"length": each} for each in lengths]
     if batches is not None:
         points = [{"batch": batch, "length": each} for batch in batches for each in lengths]
-    return _table(((point, at(point), plan) for point in points), capacity)
+    return _table(((point, traces.at(**point), plan) for point in points), capacity)
 
 
 def cards(
@@ -83,7 +73,7 @@ def cards(
     **options: Any,
 ) -> Table:
     """One card's memory among so many, under FSDP unless the graph or `sharding` says DDP."""
-    axis = Axis(_traced(model, options, plan, capacity), CARDS)
+    axis = Axis(_traces(model, options, plan, capacity).graph, CARDS)
     counts = [parse_cards(count) for count in counts]
     return _table((({"cards": count}, axis.at(count), plan) for count in counts), capacity)
 
@@ -167,11 +157,12 @@ def usual_thresholds(graph: Graph, count: int = 48) -> list[int]:
     return sorted({best or int(spread[0]), *map(int, spread)})
 
 
-def _traced(
+def _traces(
     model: Any, options: Mapping[str, Any], plan: Plan | None, capacity: Size | None
-) -> Graph:
+) -> Traces:
     card, rest = None if capacity is None else Capacity.of(capacity).card, dict(options)
-    return trace_for(model, rest.pop("inputs", None), rest, plan=plan, card=card)
+    inputs = rest.pop("inputs", None)
+    return Traces.of(trace_for(model, inputs, rest, plan=plan, card=card), model, inputs, rest)
 
 
 def _table(rows: Iterable[Row], capacity: Size | None = None) -> Table:

@@ -2,20 +2,18 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from memviz import sources, zoo
-from memviz.core.graph import Graph
+from memviz import sources
 from memviz.core.plan import Plan
 from memviz.core.run import Run
 from memviz.core.setup import TORCH
 from memviz.core.ways import Way, Ways
-from memviz.core.workload import as_workload
 from memviz.models import trace_for
 from memviz.planning.modules.choosing import module_plan
 from memviz.planning.modules.export import as_exported
@@ -24,20 +22,17 @@ from memviz.simulation.profile import Profile, simulate
 from memviz.sizing import changes
 from memviz.sizing.allowance import Allowance
 from memviz.sizing.capacity import Capacity
-from memviz.sizing.reach import SHARES_OF_THE_REST
+from memviz.sizing.reach import relaxed
+from memviz.sizing.traces import UNTRACED, Traces
 from memviz.sizing.verdicts import Verdict, verdict_for
-from memviz.support.errors import MemvizError, NeedsTraceError, UsageError
+from memviz.support.errors import MemvizError, UsageError
 from memviz.support.patterns import Patterns
 from memviz.support.progress import progress_bar
 from memviz.support.units import Size, format_size
 
-Retrace = Callable[[Mapping[str, Any]], Graph]
-"""Traces the same model again, with these options too."""
-
 _NOTABLE_SAVING = 0.005
 _WITH_ACCUMULATION = 0.99
 """Of the room. A loop that makes its gradients anew for each update places them otherwise."""
-_UNTRACED = "give `ways_out` the model itself, or run its script with ways=True"
 _MOST_PASSES = 4096
 _CARDS = (2, 4, 8, 16, 32, 64)
 
@@ -65,28 +60,14 @@ def ways_out(
     if limit is None and not graph.setup.gpu:
         raise UsageError(f'{graph.name} is traced for no card. Give a capacity, such as "T4".')
     limit = limit or Capacity.of(graph.setup.gpu, allowance)
-    return ways_for(limit.graph_for(graph), limit, retracing(model, inputs, options, graph))
-
-
-def retracing(model: Any, inputs: Any, options: Mapping[str, Any], graph: Graph) -> Retrace:
-    def retrace(changed: Mapping[str, Any]) -> Graph:
-        workload = sources.opened(as_workload(model, inputs, options))
-        if isinstance(workload.model, Graph):
-            if not zoo.is_preset(graph):
-                raise NeedsTraceError(_UNTRACED)
-            workload = zoo.workload(graph.name)
-        carried = {name: each for name, each in graph.chosen.items() if each is not None}
-        sizes = {"length": graph.length, "gpu": graph.setup.gpu or None}
-        return trace_for(workload.changed(**carried | sizes | dict(changed)), None, {})
-
-    return retrace
+    return ways_for(Traces.of(limit.graph_for(graph), model, inputs, options), limit)
 
 
 def ways_for(
-    graph: Graph, capacity: Capacity, retrace: Retrace, *, whole: bool = True, keep: Patterns = ()
+    traces: Traces, capacity: Capacity, *, whole: bool = True, keep: Patterns = ()
 ) -> Ways:
     """Unless it is `whole`, a model is traced again only where nothing else fits."""
-    trials = _Trials(graph, capacity, retrace, keep)
+    graph, trials = traces.graph, _Trials(traces, capacity, keep)
     with warnings.catch_warnings(action="ignore"):  # the graph itself has given them
         plain, cheapest = trials.verdict([]), None
         rows = trials.single()
@@ -112,18 +93,16 @@ def _rank(way: Way) -> tuple[bool, float]:
 
 
 class _Trials:
-    def __init__(self, graph: Graph, capacity: Capacity, retrace: Retrace, keep: Patterns) -> None:
+    def __init__(self, traces: Traces, capacity: Capacity, keep: Patterns) -> None:
         self._keep, self._search = keep, partial(search_plan, keep=keep, progress=False)
-        self._graph, self._retrace = graph, retrace
-        self._room = capacity.room(verdict_for(graph))
-        self._traced: dict[frozenset[Any], Graph | MemvizError] = {frozenset(): graph}
-        batch = 1 if graph.fixed_batch else graph.batch
+        self._graph, self._traces, batch = traces.graph, traces, traces.graph.batch
+        self._room = capacity.room(verdict_for(traces.graph))
         low = [n for n in range(1, min(math.isqrt(batch), _MOST_PASSES) + 1) if not batch % n]
         self._batches = sorted({*low, *(batch // n for n in low)} - {batch}, reverse=True)
 
     def verdict(self, ways: Sequence[Way]) -> Verdict:
         way = changes.together(ways)
-        graph = self._graph_with(way.options)
+        graph = self._traces.at(**way.options)
         # Not through `simulate`: a plan would bring the sizes that it was searched at.
         profile = Profile(graph, way.plan or graph.plan, graph.allocator, staged=False)
         share = _WITH_ACCUMULATION if way.options.get("accumulate") else 1
@@ -147,10 +126,10 @@ class _Trials:
         with progress_bar("Trying changes", len(ways), "way", show=whole) as bar:
             found = []
             for way in ways:
-                if whole or self._key(way.options) in self._traced:
+                if whole or self._traces.has(way.options):
                     found.append(self._judged([way]))
                 else:
-                    found.append(replace(way, problem=_UNTRACED))
+                    found.append(replace(way, problem=UNTRACED))
                 bar.update()
         return found
 
@@ -191,7 +170,7 @@ class _Trials:
         return ways
 
     def _is_hopeless(self, ways: list[Way]) -> bool:
-        graph = self._graph_with(changes.together(ways).options)
+        graph = self._traces.at(**changes.together(ways).options)
         gradients = (
             0 if graph.accumulates else graph.storage.nbytes[list(graph.topology.trained)].sum()
         )
@@ -200,26 +179,21 @@ class _Trials:
     def _with_smaller_batch(self, ways: list[Way]) -> list[Way]:
         """The largest part of the batch that fits, or else the smallest."""
         parts = [changes.smaller_batch(self._graph, each) for each in self._batches]
-        return [
-            next((e for e in parts if self._judged([*ways, e]).fits), last) for last in parts[-1:]
-        ]
+        if not parts or (least := self._judged([*ways, parts[-1]])).problem:
+            return []
+        fitting = (each for each in parts if self._judged([*ways, each]).fits)
+        return [next(fitting) if least.fits else parts[-1]]
 
     def _with_plans(self, ways: list[Way]) -> list[Way]:
         """The least recomputation that fits, or else the least memory."""
-        graph = self._graph_with(changes.together(ways).options)
+        graph = self._traces.at(**changes.together(ways).options)
         least = self._planned(ways, self._search(graph, effort="quick"))
         if not least or not (verdict := self.verdict([*ways, *least])).fits:
             return least
-        rest = max(verdict.room - verdict.passes_bytes, 0)
-        for share in SHARES_OF_THE_REST:
-            budget, start = verdict.profile.budget_bytes + int(share * rest), [verdict.profile.plan]
-            looser = self._planned(ways, self._search(graph, budget, "quick", start=start))
-            if looser and self.verdict([*ways, *looser]).fits:
-                return looser
-        return least
+        return self._planned(ways, relaxed(verdict, self._search)) or least
 
     def _planned(self, ways: list[Way], plan: Plan) -> list[Way]:
-        graph = self._graph_with(changes.together(ways).options)
+        graph = self._traces.at(**changes.together(ways).options)
         return [changes.planned(graph, plan, simulate(graph, plan).recompute)] * bool(
             plan.recomputed
         )
@@ -236,17 +210,3 @@ class _Trials:
             return replace(way, reserved_bytes=verdict.needed_bytes, fits=verdict.fits)
         except MemvizError as error:
             return replace(way, problem=str(error))
-
-    def _key(self, options: Mapping[str, Any]) -> frozenset[Any]:
-        """Those that need a new trace."""
-        return frozenset(each for each in options.items() if not self._graph.takes(**dict([each])))
-
-    def _graph_with(self, options: Mapping[str, Any]) -> Graph:
-        if (key := self._key(options)) not in self._traced:
-            try:
-                self._traced[key] = self._retrace(dict(key))
-            except MemvizError as error:
-                self._traced[key] = error
-        if isinstance(graph := self._traced[key], MemvizError):
-            raise graph
-        return graph.at(**{name: each for name, each in options.items() if (name, each) not in key})

@@ -186,6 +186,8 @@ class Account:
             )
             try:
                 report.ways = find(graph, report.room_bytes, retrace)
+                if self.request.plan:
+                    report.remark("The ways out start from the model without that plan.")
             except Exception as error:  # the report must not be lost for their sake
                 report.remark(f"The ways out could not be ranked: {error!r}.")
 

@@ -29,7 +29,7 @@ from memviz.frameworks.torch.model.scope import inner_plans_off
 from memviz.frameworks.torch.model.wrappers import module_and_method, unwrapped
 from memviz.frameworks.torch.script.networks import Network, Pass
 from memviz.simulation.profile import simulate
-from memviz.support.errors import ModelError
+from memviz.support.errors import ModelError, NeedsTraceError
 from memviz.support.units import format_size
 
 _OLD_GRADIENTS = "the last iteration's gradients"
@@ -91,6 +91,8 @@ def traced(
 
 def with_options(graph: Graph, trace: Callable[..., Graph], changes: Mapping[str, Any]) -> Graph:
     """A new trace of that graph's network, beside which the script holds as much."""
+    if "batch" in changes:
+        raise NeedsTraceError("Only the script knows its inputs at another batch.")
     try:
         other = trace(changes)
     except Exception as error:  # the script must not fail for our sake
