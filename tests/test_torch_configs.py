@@ -230,3 +230,68 @@ def test_a_librarys_wrapped_cache_is_not_left_with_fake_tensors():
     model = transformers.DINOv3ViTModel(transformers.DINOv3ViTConfig(**settings))
     mv.trace(model, (x := torch.randn(2, 3, 16, 16),))
     assert type(model(x).last_hidden_state) is torch.Tensor
+
+
+def test_a_dtype_that_only_a_part_names_is_the_models(tmp_path):
+    """As in Qwen3-VL's config."""
+    kind = transformers.LlavaForConditionalGeneration
+    settings = LLAVA | {"text_config": LLAVA["text_config"] | {"dtype": "bfloat16"}}
+    model = opened(tmp_path, config_for(kind, settings)).model
+    assert {each.dtype for each in model.parameters()} == {torch.bfloat16}
+
+
+def test_no_layer_is_skipped_by_chance(tmp_path):
+    settings = config_for(transformers.Wav2Vec2ForCTC, WAV2VEC | {"layerdrop": 0.9})
+    graph = mv.trace(saved(tmp_path, settings), {"input_values": (2, 4000), "labels": (2, 4)})
+    assert any("attention" in each.name for each in graph.operators)
+
+
+def test_a_shape_is_never_dropped_for_its_name(tmp_path):
+    settings = config_for(transformers.BertForMaskedLM, TEXT)
+    inputs = mv.trace(saved(tmp_path, settings), {"x": (2, 12)}).inputs
+    assert (inputs["input_ids"], "x" in inputs) == ((2, 12), False)
+    with pytest.raises(mv.ShapeError, match=r"no input 'lables'\. Did you mean 'labels'"):
+        opened(tmp_path, settings, {"input_ids": (2, 12), "lables": (2, 12)})
+
+
+def test_the_rest_follows_the_shapes_that_are_given(tmp_path):
+    llava = config_for(transformers.LlavaForConditionalGeneration, LLAVA)
+    inputs = opened(tmp_path, llava, {"pixel_values": (4, 3, 32, 32), "input_ids": (2, 60)}).inputs
+    assert (inputs["input_ids"] == 100).sum(1).tolist() == [2 * 16] * 2
+    bart = config_for(transformers.BartForConditionalGeneration, WHISPER)
+    inputs = opened(tmp_path, bart, {"input_ids": (2, 60), "decoder_input_ids": (2, 9)}).inputs
+    assert inputs["labels"].shape == (2, 9)
+
+
+def test_sizes_are_found_under_their_other_names(tmp_path):
+    decoder = opened(tmp_path, config_for(transformers.WhisperForCausalLM, WHISPER))
+    assert decoder.inputs["input_ids"].shape == (8, 448)
+    timms = {"architecture": "test_resnet", "pretrained_cfg": {"input_size": [3, 96, 96]}}
+    wrapped = config_for(transformers.TimmWrapperForImageClassification, timms | {"num_classes": 3})
+    assert opened(tmp_path, wrapped).inputs["pixel_values"].shape == (8, 3, 96, 96)
+    gray = opened(tmp_path, timms | {"model_args": {"in_chans": 1}})
+    assert gray.inputs["x"].shape == (8, 1, 96, 96)
+
+
+def test_a_stand_in_for_a_repositorys_own_class_is_said(tmp_path):
+    own = {"architectures": ["GatedForMaskedLM"], "auto_map": {"AutoModel": "m.GatedForMaskedLM"}}
+    with pytest.warns(mv.PredictionWarning, match="traced as BertForMaskedLM, whose layers may"):
+        opened(tmp_path, TEXT | own | {"model_type": "bert"})
+
+
+def test_errors_say_what_to_give(tmp_path):
+    with pytest.raises(mv.ModelError, match=r"give 'hf:timm/resnet18\.a1_in1k'"):
+        mv.trace("timm:hf-hub:timm/resnet18.a1_in1k")
+    pixart = {"_class_name": "PixArtTransformer2DModel", "num_layers": 1, "caption_channels": 8}
+    with pytest.raises(mv.ShapeError, match=r"added_cond_kwargs.* Give their shapes"):
+        opened(tmp_path, pixart)
+
+
+def test_a_joined_encoder_and_decoder_gets_the_tokens_that_shift_its_labels(tmp_path):
+    """TrOCR's config has them only in its decoder."""
+    decoder = TEXT | {"model_type": "bert", "is_decoder": True, "add_cross_attention": True}
+    parts = {"encoder": TOWER | {"model_type": "vit"}, "decoder": decoder}
+    workload = opened(tmp_path, config_for(transformers.VisionEncoderDecoderModel, parts))
+    real = type(workload.model)(workload.model.config)
+    labels = workload.inputs["labels"].clone()
+    assert real(torch.randn(8, 3, 32, 32), labels=labels).loss.isfinite()

@@ -9,7 +9,14 @@ from memviz.core.workload import Workload
 from memviz.frameworks.torch.model.libraries import imported
 from memviz.frameworks.torch.named.hub import BUILD_IT_YOURSELF, building
 from memviz.frameworks.torch.named.media import BATCH, blank, made_up, setting, sides_of
-from memviz.frameworks.torch.named.trying import Inputs, first_that_runs, parameters_of
+from memviz.frameworks.torch.named.trying import (
+    Inputs,
+    by_argument,
+    first_that_runs,
+    output_of,
+    parameters_of,
+    unknown_inputs,
+)
 from memviz.support.errors import ModelError, listing
 from memviz.support.units import Shape
 
@@ -39,11 +46,16 @@ def model_of(settings: dict[str, Any], name: str) -> Any:
 
 def example_for(model: Any, name: str, shapes: dict[str, Shape], training: bool) -> Workload:
     """The sum of its output stands for the loss."""
-    main = next(iter(parameters_of(model.forward)))
-    given = {key or main: made_up(key or main, shape, model) for key, shape in shapes.items()}
-    batch = next(iter(shapes.values()), (BATCH,))[0]
-    inputs = first_that_runs(model, name, [_usual(model, main, batch) | given])
-    return Workload(model, inputs).usually(name=name, batch_axis=0)
+    taken = parameters_of(model.forward)
+    shapes = by_argument(model, main := next(iter(taken)), shapes)
+    given = {key: made_up(key, shape, model) for key, shape in shapes.items()}
+    batch = shapes.get(main, next(iter(shapes.values()), (BATCH,)))[0]
+    inputs = _usual(model, main, batch) | given
+    if not given and output_of(model, inputs) is None:
+        # Many that have a default are needed all the same.
+        tensors = [key for key, each in taken.items() if "Tensor" in str(each.annotation)]
+        raise unknown_inputs(model, name, tensors or taken)
+    return Workload(model, first_that_runs(model, name, [inputs])).usually(name=name, batch_axis=0)
 
 
 def _usual(model: Any, main: str, batch: int) -> Inputs:

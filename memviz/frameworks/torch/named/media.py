@@ -41,7 +41,9 @@ def made_up(name: str, shape: Shape, model: Any, token: int = 1) -> Any:
 
 def images(model: Any, configs: list[Any], batch: int, usual_side: int) -> Iterator[Inputs]:
     """The plainest form comes first."""
-    size, channels = setting(configs, "image_size img_size"), setting(configs, "num_channels") or 3
+    of_timm = (setting(configs, "pretrained_cfg") or {}).get("input_size")
+    size = setting(configs, "image_size img_size") or of_timm
+    channels = setting(configs, "num_channels") or (of_timm or [3])[0]
     height, width = sides_of(size or usual_side)[-2:]
     frames = setting(configs, "num_frames frames_per_clip") or _FRAMES
 

@@ -11,7 +11,13 @@ from memviz.frameworks.torch.model.losses import default_loss
 from memviz.frameworks.torch.model.positions import most_positions
 from memviz.frameworks.torch.named.media import BATCH, blank, images, made_up, setting, sounds
 from memviz.frameworks.torch.named.transformers_models import parts_of
-from memviz.frameworks.torch.named.trying import Inputs, first_that_runs, output_of, parameters_of
+from memviz.frameworks.torch.named.trying import (
+    Inputs,
+    by_argument,
+    first_that_runs,
+    output_of,
+    parameters_of,
+)
 from memviz.frameworks.torch.operators import tensors_within
 from memviz.support.errors import PredictionWarning, ShapeError, warn
 from memviz.support.units import Shape
@@ -31,10 +37,9 @@ _MEDIUM = re.compile("pixel|features|values")
 def example_for(model: Any, name: str, shapes: dict[str, Shape], training: bool) -> Workload:
     taken, main = parameters_of(model.forward), str(model.main_input_name)
     token = int(setting([model.config], "pad_token_id") != 1)  # padding has no position in RoBERTa
-    given = {
-        key or main: made_up(key or main, shape, model, token) for key, shape in shapes.items()
-    }
-    batch = next(iter(shapes.values()), (BATCH,))[0]
+    shapes = by_argument(model, main, shapes)
+    given = {key: made_up(key, shape, model, token) for key, shape in shapes.items()}
+    batch = shapes.get("input_ids", next(iter(shapes.values()), (BATCH,)))[0]
     own = {key: each for key, each in given.items() if _MEDIUM.search(key)}
     media = [own] if own else [e for e in _media(model, batch) if e.keys() <= taken.keys()]
     has_text = "input_ids" in taken
@@ -93,13 +98,14 @@ def _completed(
     """With the text and the labels that go with the medium. Empty if the model cannot read it."""
     taken, text = parameters_of(model.forward), Inputs()
     if (ids := given.get("input_ids")) is None:
-        usual = min(USUAL_LENGTH, most_positions(model) or USUAL_LENGTH)
+        most = most_positions(model) or setting([model.config], "max_target_positions")
+        usual = min(USUAL_LENGTH, most or USUAL_LENGTH)
         choices = [_CHOICES] * ("MultipleChoice" in type(model).__name__)
         length = usual if "input_ids" in taken else min(usual, _TRANSCRIPT)
         ids = torch.tensor(token).expand(batch, *choices, length)
     targets = ids
     if "input_ids" in taken:
-        if (marks := _marks(model, medium)) is None:
+        if (marks := _marks(model, medium, batch)) is None:
             return {}
         if marks and medium and "input_ids" in given and not medium.keys() & given.keys():
             return {}  # the text alone was asked for
@@ -115,14 +121,15 @@ def _completed(
         if "mm_token_type_ids" in taken:
             text.setdefault("mm_token_type_ids", torch.tensor(0).expand(ids.shape))
         text |= {"bbox": torch.tensor(0).expand(*ids.shape, 4)} if "bbox" in taken else {}
-    labels = _labels(model, targets, medium) if training else {}
+    labels = _labels(model, given.get("decoder_input_ids", targets), medium) if training else {}
     is_shifted = "labels" in labels and _writes(model)
     if "decoder_input_ids" in taken and model.config.is_encoder_decoder and not is_shifted:
         text["decoder_input_ids"] = ids
-    return labels | text | medium | {n: each for n, each in given.items() if n != "input_ids"}
+    # A tensor that is passed twice goes by its first name.
+    return text | labels | medium | {n: each for n, each in given.items() if n != "input_ids"}
 
 
-def _marks(model: Any, medium: Inputs) -> list[int] | None:
+def _marks(model: Any, medium: Inputs, batch: int) -> list[int] | None:
     """The special tokens that each row must have: one for each vector that its medium comes to."""
     config = model.config
     if not medium:
@@ -137,7 +144,6 @@ def _marks(model: Any, medium: Inputs) -> list[int] | None:
     output = output_of(read, {name: each for name, each in medium.items() if name in taken})
     if not (vectors := tensors_within(getattr(output, "pooler_output", output))):
         return None
-    batch = min(map(len, medium.values()))
     return [mark] * (sum(each.numel() // each.shape[-1] for each in vectors) // batch)
 
 

@@ -17,6 +17,8 @@ def model_of(settings: dict[str, Any], name: str) -> Any:
     timm, kind = imported("timm"), settings["architecture"]
     if not timm.is_model(kind) or ":" in kind:  # with a source, it would fetch
         known = suggestion(kind, timm.list_models())
+        if "/" in kind:
+            known = f" For one on the hub, give 'hf:{kind.rpartition(':')[2]}'."
         raise ModelError(f"timm {timm.__version__} has no model {kind!r}.{known}")
     with building(name), torch.device("meta"):
         options = {"num_classes": settings.get("num_classes"), **settings.get("model_args", {})}
@@ -28,6 +30,7 @@ def example_for(model: Any, name: str, shapes: dict[str, Shape], training: bool)
     """A model that has no classes gives features, whose sum stands for a loss."""
     usual = getattr(getattr(model, "patch_embed", None), "img_size", None)
     channels, *sides = model.pretrained_cfg["input_size"]
+    channels = getattr(model, "in_chans", channels)
     shape = next(iter(shapes.values()), (BATCH, channels, *(usual or sides)))
     inputs, loss = {"x": blank(shape, model)}, None
     if training and model.num_classes:

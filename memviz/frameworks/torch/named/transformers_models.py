@@ -8,9 +8,12 @@ import torch
 
 from memviz.frameworks.torch.model.libraries import imported
 from memviz.frameworks.torch.named.hub import BUILD_IT_YOURSELF, building
-from memviz.support.errors import ModelError
+from memviz.frameworks.torch.named.media import setting
+from memviz.support.errors import ModelError, PredictionWarning, warn
 
 _LANGUAGE_HEAD = re.compile("LMHead|For(CausalLM|MaskedLM|ConditionalGeneration|PreTraining)$")
+_SKIPS_LAYERS = re.compile("layer_?drop$")
+"""The chance of it. The step that has to fit is the one that skips none."""
 
 
 def model_of(settings: dict[str, Any], name: str) -> Any:
@@ -19,17 +22,35 @@ def model_of(settings: dict[str, Any], name: str) -> Any:
     with building(name), torch.device("meta"):
         kind = _class(transformers, config, name)
         own = next((each for each in parts_of(config) if type(each) is kind.config_class), config)
-        model = kind._from_config(own, dtype=config.dtype or own.dtype)
+        # Some configs have it only in their parts, and loading then finds it in the weights.
+        dtype = setting([config, own.get_text_config(), *parts_of(config)], "dtype")
+        model = kind._from_config(own, dtype=dtype)
         if "SequenceClassification" in kind.__name__:  # a decoder finds its last token by this
             text = own.get_text_config()
             text.pad_token_id = getattr(text, "pad_token_id", None) or 0
+        for key in ("pad_token_id", "decoder_start_token_id") if own.is_encoder_decoder else ():
+            if getattr(own, key, None) is None:  # labels are shifted with these; a script sets them
+                setattr(own, key, getattr(own.get_text_config(), key, None) or 0)
         if settings.get("tie_word_embeddings") is False and not config.sub_configs:
             _untie(model)
         # Loading keeps some weights in float32.
-        wide = "|".join(model._get_dtype_plan(own.dtype)).replace("*", ".*")
+        wide = "|".join(model._get_dtype_plan(dtype)).replace("*", ".*")
         for path, weight in model.named_parameters() if wide else ():
             weight.data = weight.data.float() if re.search(wide, path) else weight.data
+    _warn_of_own_code(settings, kind.__name__, name)
     return model
+
+
+def _warn_of_own_code(settings: dict[str, Any], built: str, name: str) -> None:
+    """A class of the repository's own that is named like one of transformers' is that one."""
+    named = str(next(iter(settings.get("architectures") or ()), built))
+    is_known = hasattr(imported("transformers"), named) or named.lower() == built.lower()
+    if not is_known and f".{named}" in str(settings.get("auto_map")):
+        warn(
+            f"{name} names {named}, which is code in its own repository, and memviz runs none. "
+            f"It is traced as {built}, whose layers may differ. {BUILD_IT_YOURSELF}",
+            PredictionWarning,
+        )
 
 
 def is_unpacked(settings: dict[str, Any]) -> bool:
@@ -57,6 +78,8 @@ def _config(transformers: Any, settings: dict[str, Any], name: str) -> Any:
         raise ModelError(f"The config of {name} makes no sense to transformers: {said}.") from None
     for each in parts_of(config):
         each.use_cache = False
+        for key in filter(_SKIPS_LAYERS.search, list(vars(each))):
+            setattr(each, key, 0.0)
     return config
 
 

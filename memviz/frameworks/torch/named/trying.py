@@ -16,7 +16,8 @@ from memviz.frameworks.torch.model.modes import randomness_restored
 from memviz.frameworks.torch.model.stand_ins import StandIns
 from memviz.frameworks.torch.model.step import ModuleStep
 from memviz.frameworks.torch.trace.constants import FakeStep
-from memviz.support.errors import ShapeError, listing
+from memviz.support.errors import ShapeError, listing, suggestion
+from memviz.support.units import Shape
 
 Inputs = dict[str, Any]
 
@@ -25,16 +26,33 @@ def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(function).parameters
 
 
+def by_argument(model: Any, main: str, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    """A lone shape is the main input, whatever it is called. `**kwargs` would swallow a slip."""
+    taken = parameters_of(model.forward)
+    if len(shapes) == 1 and not shapes.keys() & taken.keys():
+        return {main: next(iter(shapes.values()))}
+    shapes = {key or main: shape for key, shape in shapes.items()}
+    for key in shapes:
+        if key not in taken:
+            known = suggestion(key, list(taken)) or f" It takes {listing(taken)}."
+            raise ShapeError(f"{type(model).__name__} has no input {key!r}.{known}")
+    return shapes
+
+
+def unknown_inputs(model: Any, name: str, arguments: Iterable[str]) -> ShapeError:
+    return ShapeError(
+        f"memviz cannot make up the inputs of {name}: its {type(model).__name__} takes "
+        f"{listing(arguments)}. Give their shapes or examples, by name."
+    )
+
+
 def first_that_runs(model: Any, name: str, offers: Iterable[Inputs]) -> Inputs:
     """Where none does, the trace of the first will say why."""
     taken = parameters_of(model.forward)
     needed = [n for n, e in taken.items() if e.default is e.empty and e.kind < e.VAR_POSITIONAL]
     whole = (each for each in offers if each and each.keys() >= set(needed))
     if (first := next(whole, None)) is None:
-        raise ShapeError(
-            f"memviz cannot make up the inputs of {name}: its {type(model).__name__} takes "
-            f"{listing(needed or taken)}. Give their shapes or examples, by name."
-        )
+        raise unknown_inputs(model, name, needed or taken)
     if (second := next(whole, None)) is None:
         return first
     running = (e for e in chain([first, second], whole) if output_of(model, e) is not None)
