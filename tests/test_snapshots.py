@@ -229,3 +229,37 @@ def test_every_protocol_opens(protocol, recorded, tmp_path):
 
 def test_the_example_of_the_zoo_says_that_it_is_a_cpus():
     assert mv.zoo.recording().origin.label == "recorded (CPU)"
+
+
+def test_a_request_beyond_any_card_is_a_failure_and_no_damage(tmp_path):
+    snapshot = ran_out(training(), 40 << 20).snapshot()
+    timeline = mv.read_snapshot(path := dumped(snapshot, tmp_path / "oom"), capacity="T4")
+    assert (timeline.failures[0].asked_bytes, timeline.verdict.fits) == (40 << 40, False)
+    snapshot["device_traces"][0][-1]["action"] = "alloc"
+    with pytest.raises(mv.FileError, match="larger than any card"):
+        mv.read_snapshot(dumped(snapshot, path))
+
+
+def test_the_card_that_ran_out_goes_before_the_busiest(tmp_path):
+    snapshot, run = training().snapshot(), Run()
+    run.allocate(8 * MIB)
+    other = ran_out(run).snapshot()
+    snapshot["segments"] += [each | {"device": 1} for each in other["segments"]]
+    snapshot["device_traces"] += other["device_traces"]
+    path = dumped(snapshot, tmp_path / "two")
+    assert [len(mv.read_snapshot(path, each).failures) for each in (None, 0)] == [1, 0]
+
+
+def test_pytorch_2_0_by_default_has_one_event_and_no_stack_in_backward(tmp_path):
+    made = [{"history": [{"frames": stack}]} for stack in (forward(3), [])]
+    blocks = [
+        {"size": mib * MIB, "state": "active_allocated"} | history
+        for mib, history in zip((10, 6, 4), [*made, {}], strict=True)
+    ]
+    segment = {"address": 0, "total_size": 20 * MIB, "blocks": blocks}
+    oom = {"action": "oom", "device_free": 0, "size": 64 * MIB, "stream": 0}
+    path = dumped({"segments": [segment], "device_traces": [[oom]]}, tmp_path / "old")
+    timeline = mv.read_snapshot(path)
+    assert repr(timeline).startswith("Out of memory: it asked for 64.00 MiB, with 20.00 MiB in")
+    names = ["net.py:3 forward: add", "backward", "made before the recording"]
+    assert list(timeline.holders()["tensor"]) == names

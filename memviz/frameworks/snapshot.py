@@ -231,7 +231,8 @@ class Replay:
         """The final state may know what made it."""
         frames = piece.history[0].frames if piece.history else piece.frames
         site = self._stacks.site(frames) if type(frames) is list else _EARLIER
-        return _EARLIER if site.name == site.phase else site
+        # A history is kept only while recording, so there an empty stack is backward's thread.
+        return _EARLIER if site.name == site.phase and not piece.history else site
 
     def _take(self, address: int, nbytes: int, *, is_expandable: bool = False) -> None:
         if address not in self._stretches:

@@ -11,7 +11,8 @@ from memviz.core.failures import Count
 MOST_EVENTS = 4_000_000
 
 Address = Annotated[int, msgspec.Meta(ge=0)]
-Bytes = Annotated[int, msgspec.Meta(ge=0, le=1 << 42)]
+_MOST_BYTES = 1 << 42
+Bytes = Annotated[int, msgspec.Meta(ge=0, le=_MOST_BYTES)]
 
 
 class SnapshotError(Exception):
@@ -42,7 +43,8 @@ class Segment(msgspec.Struct):
 
 class Event(msgspec.Struct, gc=False):
     action: str
-    size: Bytes = 0
+    size: Count = 0
+    """A request that failed may be larger than any card."""
     addr: Address = 0
     stream: int = 0
     device_free: Count = 0
@@ -79,9 +81,20 @@ def _of_device(whole: _Snapshot, device: int | None) -> tuple[list[Segment], lis
         raise SnapshotError(f"has more than the limit of {MOST_EVENTS:,} events and blocks")
     segments = msgspec.convert(whole.segments, list[Segment])
     busy = {each.device: 0 for each in segments} | {at: len(t) for at, t in enumerate(traces) if t}
-    device = max(busy, key=busy.__getitem__, default=0) if device is None else device
+    if device is None:
+        distinct = {
+            id(each): at for at, each in enumerate(traces)
+        }.values()  # a file may repeat one
+        failed = [at for at in distinct if _ran_out(traces[at])]
+        device = max(failed or busy, key=busy.__getitem__, default=0)
     if device not in busy:
         others = f", only for {', '.join(f'cuda:{each}' for each in busy)}" if busy else ""
         raise SnapshotError(f"has no memory for cuda:{device}{others}")
     events = msgspec.convert(traces[device] if busy[device] else [], list[Event])
+    if any(each.size > _MOST_BYTES and each.action != "oom" for each in events):
+        raise SnapshotError("is a damaged snapshot: an event is larger than any card")
     return [each for each in segments if each.device == device], events
+
+
+def _ran_out(events: list[Any]) -> bool:
+    return any(type(each) is dict and each.get("action") == "oom" for each in events)

@@ -54,8 +54,8 @@ def read_snapshot(
 ) -> Timeline:
     """Open what `torch.cuda.memory._dump_snapshot` wrote. It needs no PyTorch and runs no code.
 
-    `device` chooses among several cards. By default it is the one with most events. With a
-    `capacity`, a size or a card's name, the timeline has a `verdict`.
+    `device` chooses among several cards. By default it is one that ran out of memory, or else the
+    one with most events. With a `capacity`, a size or a card's name, the timeline has a `verdict`.
     """
     index = device if device is None or isinstance(device, int) else card_index(str(device))
     try:
