@@ -64,7 +64,7 @@ benchmarks: $(EVERYTHING)
 	sh tools/get-browser.sh $(BIN)
 	for name in start speed plans bounds explorer training gluon \
 			torch_tracing torch_hooks torch_accuracy torch_cards \
-			torch_recorded torch_peers torch_scripts torch_architectures; do \
+			torch_recorded torch_timings torch_peers torch_scripts torch_architectures; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 

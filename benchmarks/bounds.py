@@ -7,7 +7,7 @@ import torchvision
 
 import memviz as mv
 from benchmarks.common import heading, row, timed
-from benchmarks.torch_peers import gpt2, llama, resnet50
+from benchmarks.torch_subjects import gpt2, llama, resnet50
 
 subjects = {"resnet50, batch 8": resnet50, "GPT-2, 2×256": gpt2, "A small Llama, 4×512": llama}
 graphs = {

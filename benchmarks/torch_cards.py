@@ -10,7 +10,7 @@ import torch
 import typer
 
 import memviz as mv
-from benchmarks import torch_hooks, torch_peers
+from benchmarks import torch_hooks, torch_subjects
 from benchmarks.common import heading, row
 from benchmarks.torch_accuracy import FULL_SIZE, NETWORKS
 from memviz.frameworks import worker
@@ -36,8 +36,8 @@ def _of_the_zoo(name: str) -> Any:
 BUILDERS: dict[str, Callable[[], Any]] = {
     **{name: partial(build, 32, 224) for name, build in FULL_SIZE.items()},
     **{name: partial(build, 16) for name, build in NETWORKS.items()},
-    "peers' GPT-2": partial(_of_subject, partial(torch_peers.gpt2, "cpu")),
-    "peers' Llama": partial(_of_subject, partial(torch_peers.llama, "cpu")),
+    "peers' GPT-2": partial(_of_subject, partial(torch_subjects.gpt2, "cpu")),
+    "peers' Llama": partial(_of_subject, partial(torch_subjects.llama, "cpu")),
     "hooks' Llama": partial(_of_subject, torch_hooks.llama),
     "hooks' ResNet": partial(_of_subject, torch_hooks.resnet),
     "Llama 3 8B": partial(_of_the_zoo, "torch:llama-3-8b"),

@@ -3,18 +3,17 @@
 A GPU that waits for its next kernel feels this cost in full.
 """
 
-import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torchvision.models.resnet import BasicBlock
 
 import memviz as mv
 from benchmarks.common import heading, interleaved, row
-from benchmarks.torch_peers import PRODUCTS, Subject
+from benchmarks.torch_subjects import Subject
 
 ROUNDS = 60
 
@@ -24,53 +23,52 @@ def llama() -> Subject:
     config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=8, use_cache=False, **sizes)
     tokens, blocks = torch.randint(32, (2, 8)), [f"model.layers.{n}" for n in range(8)]
     inputs = {"input_ids": tokens, "labels": tokens}
-    return Subject(transformers.LlamaForCausalLM(config), inputs, lambda out: out.loss, blocks, ())
+    return Subject(transformers.LlamaForCausalLM(config), inputs, lambda out: out.loss, blocks)
 
 
 def resnet() -> Subject:
     module = torch.nn.Sequential(*(BasicBlock(4, 4) for _ in range(24)))
     for block in module:
         block.relu.inplace = False  # a selective policy refuses writes to what it keeps
-        block.forward = partial(_without_writes, block)
-    return Subject(module, {"input": torch.randn(2, 4, 4, 4)}, torch.sum, list(module._modules), ())
+        block.__class__ = _WithoutWrites
+    return Subject(module, {"input": torch.randn(2, 4, 4, 4)}, torch.sum, list(module._modules))
 
 
-def _without_writes(block: Any, x: Any) -> Any:
-    return block.relu(x + block.bn2(block.conv2(block.relu(block.bn1(block.conv1(x))))))
+class _WithoutWrites(BasicBlock):
+    def forward(self, x: Any) -> Any:
+        return self.relu(x + self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x))))))
 
 
-def checkpointed(subject: Subject, **policy: Any) -> Any:
-    model = copy.deepcopy(subject.module)
-    for block in map(model.get_submodule, subject.blocks):
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False, **policy)
-    return model
-
-
-def contenders(subject: Subject, graph: mv.Graph) -> dict[str, Any]:
-    keeping = partial(create_selective_checkpoint_contexts, PRODUCTS)
+def contenders(subject: Subject, graph: mv.Graph) -> dict[str, tuple[Any, mv.Plan]]:
     products = {"mm", "convolution", "attention"} & {each.kind for each in graph.topology.forward}
-    same = mv.module_plan(graph, subject.blocks, keep=sorted(products)).as_applied()
+    whole = mv.module_plan(graph, subject.blocks)
+    same = mv.module_plan(graph, subject.blocks, keep=sorted(products))
     return {
-        "plain": subject.module,
-        "`checkpoint`": checkpointed(subject),
-        "Selective, keeping products": checkpointed(subject, context_fn=keeping),
-        "memviz, the same plan": mv.apply(subject.module, same),
+        "`checkpoint`": (subject.checkpointed(), replace(whole, is_bare=True)),
+        "Selective, keeping products": (
+            subject.checkpointed(selective=True),
+            replace(same, is_bare=True),
+        ),
+        "memviz: that plan, applied": (mv.apply(subject.module, same), same.as_applied()),
+        "memviz: that plan, exported": (subject.exported(graph, same), same),
+        "memviz: whole blocks, exported": (subject.exported(graph, whole), whole),
     }
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    for number, build in enumerate((llama, resnet)):
+    for build in (llama, resnet):
         subject = build()
-        graph = mv.trace(subject.module, subject.inputs, loss=subject.loss, keep_output=False)
+        graph = subject.graph()
         models, count = contenders(subject, graph), graph.topology.forward_count
-        if not number:
-            heading("Extra µs for each forward operator", *list(models)[1:], "Ratio")
-        steps = [partial(subject.step, each) for each in models.values()]
+        heading(
+            f"{build.__name__}: extra µs for each of {count} operators", "Measured", "Estimated"
+        )
+        steps = [partial(subject.step, each) for each, _ in [(subject.module, 0), *models.values()]]
         plain, *others = interleaved(steps, ROUNDS)
-        extra = [1e6 * (seconds - plain) / count for seconds in others]
-        cells = [f"{each:.0f}" for each in extra]
-        row(f"{build.__name__}, {count} operators", *cells, f"{extra[-1] / extra[-2]:.2f}")
+        for (name, (_, plan)), seconds in zip(models.items(), others, strict=True):
+            extra = mv.simulate(graph, plan).seconds - mv.simulate(graph).seconds
+            row(name, f"{1e6 * (seconds - plain) / count:.0f}", f"{1e6 * extra / count:.0f}")
 
 
 if __name__ == "__main__":

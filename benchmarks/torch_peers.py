@@ -1,115 +1,30 @@
 """PyTorch's own ways to save memory, each beside memviz's plan for the same measured peak."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, Any, NamedTuple
 
 import torch
-import torchvision
-import transformers
 import typer
 from torch._functorch import config as partitioner
-from torch.utils.checkpoint import (
-    checkpoint,
-    checkpoint_sequential,
-    create_selective_checkpoint_contexts,
-)
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.checkpoint import checkpoint_sequential
 
 import memviz as mv
 from benchmarks.common import heading, interleaved, keep_freed_memory, row
+from benchmarks.torch_subjects import Subject, gpt2, llama, resnet50, small_llama, unet, vit
 from benchmarks.torch_trackers import compare_trackers
-from memviz.frameworks.torch.measure.meters import peak_bytes
 
 MIB = 1 << 20
-COMPILE_BUDGETS = (0.5, 0.0)
-EXPORTED_SHARE = 0.7
-ROUNDS = 7
-aten = torch.ops.aten
-PRODUCTS = [
-    aten.mm.default,
-    aten.addmm.default,
-    aten.bmm.default,
-    aten.convolution.default,
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-    aten._scaled_dot_product_flash_attention.default,
-    aten._scaled_dot_product_efficient_attention.default,
-    aten._scaled_dot_product_cudnn_attention.default,
-]
+COMPILE_BUDGET, EXPORTED_SHARE = 0.5, 0.7
+TOLERANCE = 0.05
 
 
-class Subject(NamedTuple):
-    module: Any
-    inputs: dict[str, Any]
-    loss: Callable[[Any], Any]
-    blocks: list[str]
-    targets: tuple[int, ...]
-    """Budgets in MiB, for the CPU."""
-
-    @property
-    def device(self) -> Any:
-        return next(self.module.parameters()).device
-
-    def step(self, model: Any) -> None:
-        self.loss(model(**self.inputs)).backward()
-        model.zero_grad()
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-
-    def peak(self, model: Any) -> int:
-        return peak_bytes(partial(self.step, model), self.device)
-
-    def backward_flops(self, model: Any) -> int:
-        """Of matrix products and convolutions, with all that is recomputed."""
-        loss = self.loss(model(**self.inputs))
-        with FlopCounterMode(display=False) as counter:
-            loss.backward()
-        model.zero_grad()
-        return counter.get_total_flops()
-
-    def slowdowns(self, models: list[Any]) -> list[float]:
-        """Against the plain step, all taking turns."""
-        steps = [partial(self.step, each) for each in (self.module, *models)]
-        plain, *others = interleaved(steps, ROUNDS)
-        return [seconds / plain - 1 for seconds in others]
-
-
-def resnet50(device: str) -> Subject:
-    batch, module = 8 if device == "cpu" else 128, torchvision.models.resnet50().to(device)
-    labels = torch.randint(1000, (batch,), device=device)
-    return Subject(
-        module,
-        {"x": torch.randn(batch, 3, 224, 224, device=device)},
-        partial(torch.nn.functional.cross_entropy, target=labels),
-        [path for path, each in module.named_modules() if type(each).__name__ == "Bottleneck"],
-        (316,),
-    )
-
-
-def gpt2(device: str) -> Subject:
-    module = transformers.GPT2LMHeadModel(transformers.GPT2Config()).to(device)
-    tokens = torch.randint(50257, (2, 256) if device == "cpu" else (8, 1024), device=device)
-    inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
-    blocks = [f"transformer.h.{number}" for number in range(12)]
-    return Subject(module, inputs, lambda output: output.loss, blocks, ())
-
-
-def small_llama() -> Any:
-    sizes = {"hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 8}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=2048, use_cache=False, **sizes, **heads)
-    return transformers.LlamaForCausalLM(config)
-
-
-def llama(device: str) -> Subject:
-    tokens = torch.randint(2048, (4, 512) if device == "cpu" else (32, 2048), device=device)
-    inputs, blocks = (
-        {"input_ids": tokens, "labels": tokens},
-        [f"model.layers.{n}" for n in range(8)],
-    )
-    return Subject(small_llama().to(device), inputs, lambda output: output.loss, blocks, ())
+class Entry(NamedTuple):
+    model: Any
+    peak: int
+    estimate: float | None = None
 
 
 class InSegments(torch.nn.Module):
@@ -124,90 +39,90 @@ class InSegments(torch.nn.Module):
         return checkpoint_sequential(self.layers, self.segments, x, use_reentrant=False)
 
 
-def peers(subject: Subject, backend: str) -> Iterator[tuple[str, Any]]:
-    selective = {"context_fn": partial(create_selective_checkpoint_contexts, PRODUCTS)}
-    for name, policy in (("checkpointed", {}), ("selective, keeping products", selective)):
-        model = copy.deepcopy(subject.module)
-        for block in map(model.get_submodule, subject.blocks):
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False, **policy)
-        yield f"Every block {name}", model
-
-    if hasattr(model := copy.deepcopy(subject.module), "gradient_checkpointing_enable"):
-        model.gradient_checkpointing_enable()
+def peers(subject: Subject) -> Iterator[tuple[str, Any]]:
+    yield "Every block", subject.checkpointed()
+    yield "Selective, keeping products", subject.checkpointed(selective=True)
+    if hasattr(subject.module, "gradient_checkpointing_enable"):
+        (model := copy.deepcopy(subject.module)).gradient_checkpointing_enable()
         yield "`gradient_checkpointing_enable`", model
-    else:
+    elif hasattr(subject.module, "maxpool"):
         counts = range(2, len(subject.blocks) // 2 + 2)
         best = min((InSegments(subject, count) for count in counts), key=subject.peak)
         yield f"`checkpoint_sequential`, best count ({best.segments})", best
 
-    for budget in COMPILE_BUDGETS if backend != "none" else ():
-        torch.compiler.reset()
-        with partitioner.patch(activation_memory_budget=budget):
-            yield (
-                f"`torch.compile`, budget {budget:g}",
-                torch.compile(subject.module, backend=backend),
-            )
 
-
-def compare(subject: Subject, backend: str) -> None:
-    graph = mv.trace(subject.module, subject.inputs, loss=subject.loss, keep_output=False)
-    plain_flops = subject.backward_flops(subject.module)
-    step_flops = plain_flops + graph.forward_flops
+def contests(subject: Subject, backend: str) -> Iterator[tuple[str, Entry | None, Entry]]:
+    """A peer, if there is one, and ours."""
+    graph = subject.graph()
     least = mv.search_plan(graph, progress=False)
 
-    def weigh(model: Any) -> tuple[int, str]:
-        extra = (subject.backward_flops(model) - plain_flops) / step_flops
-        return subject.peak(model), f"{extra:+z.1%}"
+    def entry(model: Any, plan: mv.Plan | None = None) -> Entry:
+        subject.step(model)  # it may have to compile
+        return Entry(model, subject.peak(model), plan and mv.simulate(graph, plan).slowdown)
 
-    def within(budget: int) -> mv.Plan:
-        budget = max(budget, mv.simulate(graph, least).peak_bytes)
+    @cache
+    def applied(plan: mv.Plan) -> Entry:
+        return entry(mv.apply(subject.module, plan), plan)
+
+    @cache
+    def within(mib: float) -> mv.Plan:
+        budget = max(int(mib * MIB), mv.simulate(graph, least).peak_bytes)
         return mv.search_plan(graph, budget, start=[least], progress=False)
 
-    def exported(plan: mv.Plan) -> Any:
-        exec(mv.to_checkpoint_code(graph, plan), code := {})
-        return code["add_checkpoints"](copy.deepcopy(subject.module))
-
-    def alone(name: str, plan: mv.Plan, prepare: Any = None) -> None:
-        peak, flops = weigh(model := prepare(plan) if prepare else mv.apply(subject.module, plan))
-        row(name, "", "", "", f"{peak / MIB:,.1f}", flops, f"{subject.slowdowns([model])[0]:+z.0%}")
-
-    where = torch.cuda.get_device_name() if subject.device.type == "cuda" else "the CPU"
-    heading(
-        f"{graph.name}, batch {graph.batch}, on {where}",
-        *("Peak", "FLOPs", "Time", "memviz: peak", "FLOPs", "Time"),
-    )
-    alone("Nothing recomputed: the hooks alone", mv.Plan())
-    for target in subject.targets if subject.device.type == "cpu" else ():
-        alone(f"A budget of {target} MiB", within(target * MIB))
-    alone("The least memory", least)
-    budget = int(EXPORTED_SHARE * mv.simulate(graph).peak_bytes)
-    for name, whole in (("whole blocks", True), ("selective", False)):
+    for name, peer in peers(subject):
+        yield name, (theirs := entry(peer)), applied(within(round(theirs.peak / MIB, 1)))
+    if backend != "none":
+        torch.compiler.reset()
+        with partitioner.patch(activation_memory_budget=COMPILE_BUDGET):
+            theirs = entry(torch.compile(copy.deepcopy(subject.module), backend=backend))
+        plan = mv.module_plan(graph)
         with suppress(mv.BudgetError):
-            plan = mv.module_plan(graph, budget=budget, whole=whole)
-            alone(f"Exported for {EXPORTED_SHARE:.0%} of the peak: {name}", plan, exported)
-    for name, peer in peers(subject, backend):
-        subject.step(peer)  # it may have to compile
-        theirs = weigh(peer)
-        ours = weigh(planned := mv.apply(subject.module, within(theirs[0])))
-        sides = zip((theirs, ours), subject.slowdowns([peer, planned]), strict=True)
-        cells = [(f"{peak / MIB:,.1f}", flops, f"{time:+z.0%}") for (peak, flops), time in sides]
-        row(name, *cells[0], *cells[1])
+            plan = mv.module_plan(graph, budget=theirs.peak)
+        ours = torch.compile(subject.exported(graph, plan), backend=backend)
+        yield f"Both compiled: budget {COMPILE_BUDGET}, and our export", theirs, entry(ours)
+    yield "The least memory", None, applied(least)
+    with suppress(mv.BudgetError):
+        plan = mv.module_plan(graph, budget=int(EXPORTED_SHARE * mv.simulate(graph).peak_bytes))
+        ours = subject.exported(graph, plan)
+        yield f"Exported for {EXPORTED_SHARE:.0%} of the peak", None, entry(ours, plan)
+
+
+def compare(name: str, subject: Subject, backend: str, rounds: int) -> list[float]:
+    """Returns the error of each estimate."""
+    rows = list(contests(subject, backend))
+    entries = {id(each): each for _, *both in rows for each in both if each}
+    models = [subject.module, *(each.model for each in entries.values())]
+    plain, *others = interleaved([partial(subject.step, each) for each in models], rounds)
+    slowdowns = {key: seconds / plain - 1 for key, seconds in zip(entries, others, strict=True)}
+
+    def cells(each: Entry | None) -> list[str]:
+        return [f"{each.peak / MIB:,.1f}", f"{slowdowns[id(each)]:+z.0%}"] if each else ["", ""]
+
+    title = f"{name}: {subject.peak(subject.module) / MIB:,.1f} MiB, {plain:.2f} s"
+    heading(title, "Peak", "Time", "memviz: peak", "Time", "Estimated")
+    for label, theirs, ours in rows:
+        estimate = "" if ours.estimate is None else f"{ours.estimate:+z.0%}"
+        row(label, *cells(theirs), *cells(ours), estimate)
+    return [e.estimate - slowdowns[key] for key, e in entries.items() if e.estimate is not None]
 
 
 def main(
     names: Annotated[
-        list[str] | None, typer.Argument(help="resnet50, gpt2, llama, trackers")
+        list[str] | None, typer.Argument(help="resnet50, gpt2, llama, vit, unet, trackers")
     ] = None,
     device: str = "cpu",
     backend: Annotated[str, typer.Option(help="Of torch.compile, or none.")] = "inductor",
+    rounds: int = 9,
 ) -> None:
     keep_freed_memory()
-    subjects = {"resnet50": resnet50, "gpt2": gpt2, "llama": llama}
+    subjects, errors = {each.__name__: each for each in (resnet50, gpt2, llama, vit, unet)}, []
     for name in names or (*subjects, "trackers"):
         if name == "trackers":
             compare_trackers(small_llama, [(2, 128), (4, 512)])
         else:
-            compare(subjects[name](device), backend)
+            errors += compare(name, subjects[name](device), backend, rounds)
+    close = sum(abs(each) <= TOLERANCE for each in errors)
+    print(f"\n{close} of {len(errors)} estimates are within {100 * TOLERANCE:.0f} points.")
 
 
 if __name__ == "__main__":

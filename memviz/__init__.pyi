@@ -7,6 +7,7 @@ from .core.timeline import Timeline as Timeline
 from .core.ways import Way as Way
 from .core.ways import Ways as Ways
 from .core.workload import Workload as Workload
+from .measuring.comparing import compare as compare
 from .measuring.harness import auto_device as auto_device
 from .measuring.harness import calibrate as calibrate
 from .measuring.harness import measure as measure
@@ -30,7 +31,6 @@ from .simulation.profile import Profile as Profile
 from .simulation.profile import simulate as simulate
 from .sizing import sweep as sweep
 from .sizing.allowance import Allowance as Allowance
-from .sizing.comparing import compare as compare
 from .sizing.fitting import Fit as Fit
 from .sizing.fitting import fit as fit
 from .sizing.gpus import gpus as gpus

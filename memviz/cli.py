@@ -23,7 +23,8 @@ from memviz.core.plan import Plan
 from memviz.core.workload import OPTIONS, Option, Workload
 from memviz.frameworks import dispatch
 from memviz.frameworks.script.reports import STEADY
-from memviz.simulation.profile import Profile
+from memviz.planning.bound import is_close
+from memviz.simulation.profile import Profile, time_in_words
 from memviz.sizing.verdicts import without_limit
 from memviz.support.errors import MemvizError, UsageError
 from memviz.support.files import (
@@ -262,11 +263,12 @@ def plan(
         text = framework.planned_text(subject.workload, found)
         write_file(save_symbol, text.encode())
     profile, bound = mv.simulate(graph, found), mv.lower_bound(graph)
+    above = profile.peak_bytes / max(bound, 1) - 1
+    gap = f" No plan can go below {format_size(bound)}; this one is {above:.0%} above."
     lines = [
         _summary(profile),
-        f"Without a plan the peak is {format_size(mv.simulate(graph, Plan()).peak_bytes)}. "
-        f"No plan can go below {format_size(bound)}; this one is "
-        f"{profile.peak_bytes / max(bound, 1) - 1:.0%} above.",
+        f"Without a plan the peak is {format_size(mv.simulate(graph, Plan()).peak_bytes)}."
+        + gap * is_close(graph),
         *([f"Checkpoints: {', '.join(found.checkpoints)}"] if found.checkpoints else []),
         *(f"Saved {target}" for target in (out, save_symbol) if target),
         *(["Train that symbol with MXNET_USE_FUSION=0."] if save_symbol else []),
@@ -347,7 +349,8 @@ def _summary(profile: Profile) -> str:
         f"{graph.name}, {', '.join(graph.sizes_in_words)}, {graph.parameters:,} parameters",
         f"{profile.origin.heading} peak {format_size(profile.peak_bytes)} "
         f"({format_size(profile.live_bytes)} live), {format_size(profile.total_bytes)} in total; "
-        f"{profile.recompute:.0%} of the forward pass runs again.",
+        f"{profile.recompute:.0%} of the forward pass runs again, for "
+        f"{time_in_words(profile)} on {graph.rates.device}.",
     ]
     if verdict.is_of_iteration:
         lines.append(f"A whole iteration: {verdict.iteration.figures_text}.")

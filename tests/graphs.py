@@ -88,15 +88,15 @@ def random_plan(graph, seed):
 
 
 def every_plan(graph):
-    """The peak, the recomputation and the live bytes of each."""
+    """The peak, the extra time and the live bytes of each."""
     masks = itertools.product([False, True], repeat=graph.topology.forward_count)
     profiles = (mv.simulate(graph, graph.plan_for(np.array(mask))) for mask in masks)
-    return {(each.peak_bytes, round(each.recompute, 9), each.live_bytes) for each in profiles}
+    return {(each.peak_bytes, round(each.slowdown, 9), each.live_bytes) for each in profiles}
 
 
 def figures(graph, plan):
     profile = mv.simulate(graph, plan)
-    return profile.peak_bytes, round(profile.recompute, 9)
+    return profile.peak_bytes, round(profile.slowdown, 9)
 
 
 def first_layers(graph):

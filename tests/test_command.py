@@ -17,7 +17,8 @@ import memviz as mv
 from memviz import lab
 from memviz.support.compiled import compiled
 
-FIGURES = {"peak_bytes", "live_bytes", "total_bytes", "recompute", "parameters", "assumed"}
+FIGURES = {"peak_bytes", "live_bytes", "total_bytes", "recompute", "slowdown"}
+FIGURES |= {"parameters", "assumed"}
 
 
 def test_report(resnet50):

@@ -1,6 +1,7 @@
 """The explorer's logic and controls, without a browser."""
 
 import re
+import threading
 
 import pytest
 from graphs import random_graph, renamed
@@ -44,6 +45,24 @@ def test_a_drag_is_one_step_to_undo(resnet50):
     explorer.exploration.undo()
     assert explorer.plan == mv.Plan()
     assert not explorer.exploration.can_undo
+
+
+def test_the_budgets_plans_are_searched_again_for_other_sizes():
+    graph = mv.zoo.graph("torch:gpt2").at(batch=1)
+    explorer = mv.explore(graph, capacity="T4")
+    exploration, controls = explorer.exploration, explorer.controls
+    controls.strategy.value = "memviz"
+    explorer._on_canvas(explorer.canvas, {"kind": "shown"}, None)
+    stale, others = explorer.plan, set(threading.enumerate())
+    controls.batch.value = 48
+    for search in set(threading.enumerate()) - others:
+        search.join()
+    assert explorer.plan == mv.frontier(graph.at(batch=48), "quick")["plan"].iloc[-1]
+    assert explorer.profile.peak_bytes < mv.simulate(graph.at(batch=48), stale).peak_bytes
+    assert controls.budget.slider.value == controls.budget.slider.max
+    assert ran(explorer.python(), graph=graph)["plan"] == explorer.plan
+    exploration.undo()
+    assert (explorer.profile.graph.batch, explorer.plan) == (1, stale)
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +110,7 @@ def test_controls_and_code_always_agree_with_the_plan_shown(explorer, resnet50, 
         if (segments := exploration.state.segments[stage.name]) is not None:
             assert mv.stage_plan(resnet50, {stage.name: segments}, explorer.plan) == explorer.plan
     code = explorer.python().replace('mv.frontier(graph, "quick")', "frontier")
-    names = ran(code, frontier=exploration.frontier)
+    names = ran(code, frontier=exploration.search(frozenset()))
     assert (names["plan"], names["profile"].peak_bytes) == (explorer.plan, shown.peak_bytes)
     assert mv.simulate(shown.graph, explorer.plan).peak_bytes == shown.peak_bytes
     frame, labels = explorer.canvas.frame, [e.get_text() for e in names["ax"].get_legend().texts]

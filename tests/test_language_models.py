@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import memviz as mv
 from memviz.core.growth import exact_law, value_of
-from memviz.sizing.axes import _last_true
+from memviz.sizing.axes import last_true
 
 WIDTH, KEYS, HIDDEN, WORDS, LAYERS = 4096, 1024, 14336, 128256, 32
 BLOCK = WIDTH * (2 * WIDTH + 2 * KEYS + 3 * HIDDEN + 2)
@@ -87,7 +87,7 @@ def test_an_image_model_has_no_length_and_no_shards(resnet50):
 
 @given(st.integers(0, 5000), st.integers(1, 6000), st.integers(1, 300))
 def test_the_last_that_holds_is_found_from_any_guess(last, guess, stride):
-    assert _last_true(lambda number: number <= last, guess, stride) == last
+    assert last_true(lambda number: number <= last, guess, stride) == last
 
 
 @given(st.integers(1, 64), st.integers(0, 2), st.booleans(), st.integers(-1, 9))

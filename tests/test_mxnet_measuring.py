@@ -233,8 +233,8 @@ def test_a_calibrated_planner_lowers_time(small, device, tmp_path):
     seconds = tuple(1.0 if each.kind == "LeakyReLU" else 1e-3 for each in graph.topology.forward)
     skewed = graph.calibrated(type(timed.timing)("cpu", graph.batch, 100.0, seconds))
     budget = int(0.7 * mv.simulate(graph).peak_bytes)
-    by_time, by_flops = (
+    by_time, by_estimate = (
         mv.simulate(skewed, mv.search_plan(each, budget, "quick")) for each in (skewed, graph)
     )
-    assert by_time.slowdown < by_flops.slowdown
-    assert by_time.recompute > by_flops.recompute
+    assert by_time.slowdown < by_estimate.slowdown
+    assert by_time.recompute > by_estimate.recompute

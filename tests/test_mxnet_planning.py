@@ -18,24 +18,24 @@ pytestmark = pytest.mark.xdist_group("planning")
 
 @pytest.fixture(scope="module")
 def exhausted():
-    """Small graphs, each with the peak and the recomputation of every plan there is."""
+    """Small graphs, each with the peak and the extra time of every plan there is."""
     graphs = trace_many(random_network(seed, PLAIN_PIECES, length=6) for seed in range(30))
     small = [each for each in graphs if 8 <= each.topology.forward_count <= 12][:12]
     assert len(small) == 12
     return [(graph, every_plan(graph)) for graph in small]
 
 
-def test_least_memory_then_least_recomputation_is_the_optimum(exhausted):
+def test_least_memory_then_least_time_is_the_optimum(exhausted):
     for graph, everything in exhausted:
         assert figures(graph, mv.search_plan(graph)) == min(everything)[:2]
 
 
-def test_least_recomputation_within_every_budget_is_the_optimum(exhausted):
+def test_least_time_within_every_budget_is_the_optimum(exhausted):
     for graph, everything in exhausted:
         for budget in sorted({peak for peak, _, _ in everything})[:4]:
-            peak, recompute = figures(graph, mv.search_plan(graph, budget))
+            peak, slowdown = figures(graph, mv.search_plan(graph, budget))
             assert peak <= budget
-            assert recompute == min(cost for each, cost, _ in everything if each <= budget)
+            assert slowdown == min(cost for each, cost, _ in everything if each <= budget)
 
 
 def test_no_plan_goes_below_the_bound_and_the_best_come_near_it(exhausted):

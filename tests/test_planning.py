@@ -101,7 +101,15 @@ def test_the_frontier_falls_and_each_point_is_a_plan(resnet50):
     curve = mv.frontier(resnet50, "quick")
     assert len(curve) > 20
     assert curve["recompute"].iloc[0] == 0
-    assert (curve["recompute"].diff()[1:] >= 0).all()
+    assert (curve["slowdown"].diff()[1:] > 0).all()
     assert (curve["peak_bytes"].diff()[1:] < 0).all()
     assert [figures(resnet50, plan)[0] for plan in curve["plan"]] == curve["peak_bytes"].tolist()
     assert (curve["gap"] >= 0).all()
+
+
+def test_views_show_the_bound_only_where_it_is_close(resnet50):
+    for graph, is_shown in ((resnet50, False), (mv.zoo.graph("torch:gpt2"), True)):
+        curve = mv.frontier(graph, "quick")
+        legend = [each.get_text() for each in mv.plot.frontier(curve).get_legend().texts]
+        shown = ["lower_bound" in repr(curve), "Gap" in mv.to_latex(curve), "lower bound" in legend]
+        assert shown == [is_shown] * 3

@@ -96,8 +96,8 @@ def test_a_config_grows_to_what_its_class_really_takes(tmp_path, named):
 @pytest.mark.parametrize(
     ("kind", "named", "built"),
     [
-        ("bert", "BertModel", "BertForMaskedLM"),
-        ("bert", "BertForPreTraining", "BertForMaskedLM"),
+        ("bert", "BertModel", "BertModel"),
+        ("bert", "BertForPreTraining", "BertForPreTraining"),
         ("bert", "BertForMultipleChoice", "BertForMultipleChoice"),
         ("bert", "BertForQuestionAnswering", "BertForQuestionAnswering"),
         ("xlm-roberta", "RobertaForTokenClassification", "XLMRobertaForTokenClassification"),
@@ -105,7 +105,8 @@ def test_a_config_grows_to_what_its_class_really_takes(tmp_path, named):
         ("llama", "LlamaForSequenceClassification", "LlamaForSequenceClassification"),
     ],
 )
-def test_the_class_is_the_one_that_is_trained_and_its_inputs_give_a_loss(
+@pytest.mark.filterwarnings("ignore:.*without its loss")
+def test_the_class_is_the_one_that_is_named_and_its_inputs_give_a_loss(
     tmp_path, kind, named, built
 ):
     shape = (2, 3, 12) if "Choice" in named else (2, 12)
@@ -113,7 +114,8 @@ def test_the_class_is_the_one_that_is_trained_and_its_inputs_give_a_loss(
     workload = opened(tmp_path, settings, {"input_ids": shape})
     assert type(workload.model).__name__ == built
     real = type(workload.model)(workload.model.config)
-    assert real(**{n: e.clone() for n, e in workload.inputs.items()}).loss.isfinite()
+    output = real(**{n: e.clone() for n, e in workload.inputs.items()})
+    assert (workload.loss(output) if workload.loss else output.loss).isfinite()
 
 
 def test_the_weights_are_those_that_loading_the_checkpoint_gives(tmp_path):
@@ -295,3 +297,15 @@ def test_a_joined_encoder_and_decoder_gets_the_tokens_that_shift_its_labels(tmp_
     real = type(workload.model)(workload.model.config)
     labels = workload.inputs["labels"].clone()
     assert real(torch.randn(8, 3, 32, 32), labels=labels).loss.isfinite()
+
+
+def test_a_ctc_loss_on_a_card_saves_its_table_of_alignments():
+    class Transcriber(torch.nn.Linear):
+        def forward(self, sound, text):
+            scores = super().forward(sound).log_softmax(-1).transpose(0, 1)
+            lengths = torch.full((len(sound),), sound.shape[1]), (text > 0).sum(1)
+            return functional.ctc_loss(scores, text, *lengths)
+
+    inputs = torch.randn(4, 200, 16), torch.ones(4, 30, dtype=torch.long)
+    graph = mv.trace(Transcriber(16, 32), inputs, gpu="T4", length_axis={"sound": 1})
+    assert (4, 200, 2 * 30 + 1) in list(mv.simulate(graph).at_peak()["shape"])

@@ -14,13 +14,14 @@ from memviz.core import sharding as shards
 from memviz.core.faults import setup_fault, step_fault
 from memviz.core.formats import open_record, save_record
 from memviz.core.plan import Plan, Setting, as_plan, unaccompanied, unsafe_to_recompute
+from memviz.core.rates import USUAL_CPU, Rates, rates_of
 from memviz.core.setup import PLAIN, TORCH, Setup
 from memviz.core.sharding import FSDP, NONE
 from memviz.core.step import Step, Timing
 from memviz.core.storage import Storage
 from memviz.core.topology import Mask, Topology
 from memviz.core.workload import OPTIONS, choices_among, parse_options, stated_among
-from memviz.support.cards import card_named
+from memviz.support.cards import USUAL_CARD, card_named, cards_named
 from memviz.support.errors import (
     DepartureWarning,
     FileError,
@@ -36,6 +37,7 @@ from memviz.support.units import device_kind
 
 _AS_GIVEN = {"loop", "eval_batch", "eval_samples"}
 _MASK_ALIGNMENT = 8
+_USUAL_FOR_MXNET = "V100-16GB"
 _WIDEST_COMMON_HEAD = 192
 """Past this, cards of one generation choose different kernels for attention."""
 
@@ -63,6 +65,8 @@ class Graph(Step):
     """Why it has no figures at all. Such a graph only serves to measure its model."""
     evaluation: "Graph | None" = None
     """The same model's step without training, if an evaluation was asked for."""
+    own_rates: Rates | None = field(default=None, compare=False)
+    """Of the CPU that it was traced on, or of a card that its Setup does not name."""
 
     def __repr__(self) -> str:
         return (
@@ -92,6 +96,21 @@ class Graph(Step):
     def assumed(self) -> str:
         """Its Setup, in one line."""
         return self.setup.in_words(self.framework, training=self.training)
+
+    @property
+    def rates(self) -> Rates:
+        """Of the device for which its times are estimated."""
+        if self.own_rates or self.device == "cpu":
+            return self.own_rates or USUAL_CPU
+        usual = USUAL_CARD if self.device else _USUAL_FOR_MXNET
+        return rates_of((cards_named(self.setup.gpu) or cards_named(usual))[0])
+
+    @property
+    def timed(self) -> str:
+        """Where its times come from, in one line."""
+        if self.timing:
+            return f"Times are estimates, calibrated on {self.timing.device}."
+        return f"Times are estimates for {self.rates.device}."
 
     @cached_property
     def storage(self) -> Storage:
@@ -157,7 +176,7 @@ class Graph(Step):
             changes |= {"gpu": gpu, "capability": card_named(gpu).capability}
         changes |= {name: given[name] for name in given.keys() & _AS_GIVEN}
         name, setup = given.get("name", self.name), structs.replace(self.setup, **changes)
-        graph = replace(self, name=name, setup=setup)
+        graph = replace(self, name=name, setup=setup, own_rates=None if gpu else self.own_rates)
         if given.get("accumulate") and not setup.accumulate:
             accumulating = structs.replace(setup, accumulate=True)
             graph = replace(graph._rewired(rewiring.accumulating), setup=accumulating)
@@ -205,7 +224,7 @@ class Graph(Step):
         )
 
     def calibrated(self, timing: Timing | None) -> "Graph":
-        """The same step with measured times, which the planner then lowers instead of FLOPs."""
+        """The same step with measured times, in place of the estimated ones."""
         if timing is None or len(timing.forward) != self.topology.forward_count:
             raise UsageError(f"Give the `timing` of measure(..., calibrate=True) on {self.name}.")
         return replace(self, timing=timing)
@@ -344,6 +363,8 @@ class Graph(Step):
         fault = step_fault(self) or setup_fault(self, self.setup)
         if self.setup.eval_batch and not self.evaluation:
             return "its evaluation is missing"
+        if not self.rates.is_sound:
+            return "some of its device's rates are missing"
         fault = fault or (self.evaluation.fault() if self.evaluation else None)
         return fault or (step_fault(self.as_other()) if self.other else None)
 

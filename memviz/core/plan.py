@@ -71,6 +71,8 @@ class Plan:
     setting: Setting = field(default=Setting(), compare=False)
     kept: frozenset[str] = frozenset()
     """The keys of the operators within `segments` whose results their checkpoints keep."""
+    is_bare: bool = False
+    """Whether those are `torch.utils.checkpoint` alone, without what exported code checks."""
 
     def __repr__(self) -> str:
         chosen_by = f" ({self.strategy})" if self.strategy else ""
@@ -87,7 +89,8 @@ class Plan:
     def as_applied(self) -> "Plan":
         """As `apply` follows it: operator by operator, without checkpoints."""
         setting = structs.replace(self.setting, allocator=None)
-        return replace(self, segments=(), kept=frozenset(), shortfall="", setting=setting)
+        plain = replace(self, segments=(), kept=frozenset(), is_bare=False)
+        return replace(plain, shortfall="", setting=setting)
 
     def departure_from(self, fingerprint: Fingerprint, keys: Set[str]) -> str:
         """If it was made for another run of this model, how this run differs."""

@@ -119,9 +119,9 @@ class Step:
         return self._counted_flops[: self.topology.forward_count]
 
     @cached_property
-    def repeated_flops(self) -> float:
-        """What the model's own checkpoints run again, under any plan."""
-        return math.fsum(self._counted_flops[self.topology.forward_count :])
+    def repeated_flops(self) -> NDArray[np.float64]:
+        """Of each operator that the model's own checkpoints run again, under any plan."""
+        return self._counted_flops[self.topology.forward_count :]
 
     @cached_property
     def _counted_flops(self) -> NDArray[np.float64]:
@@ -135,12 +135,6 @@ class Step:
     @cached_property
     def forward_flops(self) -> float:
         return math.fsum(self.flops)
-
-    @cached_property
-    def costs(self) -> NDArray[np.float64]:
-        """Each forward operator's share of the pass: in time if calibrated, else in FLOPs."""
-        costs = self.flops if self.timing is None else np.array(self.timing.forward)
-        return costs / (math.fsum(costs) or 1.0)
 
     @property
     def parameters(self) -> int:
@@ -246,7 +240,7 @@ def remembered(function: Callable[[Owner], T]) -> Callable[[Owner], T]:
 
 
 def _counted(topology: Topology) -> list[Operator]:
-    return [*topology.forward, *(each for each in topology.operators if each.again)]
+    return [*topology.forward, *(topology.operators[at] for at in topology.repeated)]
 
 
 @remembered

@@ -103,6 +103,8 @@ class Operator(Struct, frozen=True, omit_defaults=True, gc=False):
     """The saved tensors that it reads or holds, in the order in which autograd asks for them."""
     again: bool = False
     """Whether it is forward work that the model's own checkpoint repeats. It then has FLOPs."""
+    is_causal: bool = False
+    """Whether it is an attention whose kernel skips the half of its scores that is masked."""
 
     @property
     def writes(self) -> tuple[int, ...]:
@@ -255,6 +257,11 @@ class Topology:
     def companions(self) -> dict[int, tuple[tuple[int, ...], ...]]:
         """For each forward operator that has any."""
         return {at: each.companions for at, each in enumerate(self.forward) if each.companions}
+
+    @cached_property
+    def repeated(self) -> list[int]:
+        """The operators that the model's own checkpoints run again."""
+        return [at for at, each in enumerate(self.operators) if each.again]
 
     @cached_property
     def keys(self) -> list[str]:

@@ -38,6 +38,10 @@ class Trial:
     seed: int = 0
     timeout: float = 3600
     plan: Plan = field(default_factory=Plan)
+    code: str = ""
+    """The exported form of a plan of modules, unless its checkpoints are bare."""
+    policies: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """What each of those keeps."""
     folder: Path = Path()
     """Where the run leaves its arrays."""
 

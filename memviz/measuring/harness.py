@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan, as_plan
+from memviz.core.rates import USUAL_CPU, Rates, rates_of
 from memviz.core.setup import FRAMEWORK_TITLES
 from memviz.core.sharding import NONE
 from memviz.core.step import Timing
@@ -18,14 +19,17 @@ from memviz.core.workload import OPTIONS
 from memviz.frameworks import dispatch
 from memviz.frameworks.trial import POOL, STEP, Trial
 from memviz.frameworks.worker import OutOfMemoryError, WorkerCrashError, WorkerTimeoutError
-from memviz.measuring.comparison import differences, first_not_finite
+from memviz.measuring.differences import differences, first_not_finite
 from memviz.measuring.measurement import Measurement, Status, Training
 from memviz.models import open_workload
+from memviz.planning.modules.export import to_checkpoint_code
+from memviz.planning.modules.tree import ModuleTree
 from memviz.simulation.profile import simulate
 from memviz.sizing.allowance import Allowance
 from memviz.sizing.axes import Axis
 from memviz.sizing.capacity import Capacity
 from memviz.sizing.verdicts import verdict_for
+from memviz.support.cards import cards_named
 from memviz.support.devices import Device, NoCardError
 from memviz.support.errors import DeviceError, EngineError, PlanError, UsageError
 from memviz.support.files import FilePath, require_replaceable
@@ -97,7 +101,7 @@ def measure_each(
 
 
 def calibrate(model: Any, inputs: Any = None, **settings: Any) -> Graph:
-    """The model's graph with each operator's measured time, so that plans minimise step time."""
+    """The model's graph with each operator's measured time, in place of the estimated one."""
     bench = Bench(model, inputs, None, **settings | {"calibrate": True})
     [(_, result)] = bench.compare({"plain": Plan()})
     if result.plain.status != "ok":
@@ -151,7 +155,8 @@ class Bench:
             device=chosen.label, gpu=gpu, eval_batch=None, eval_samples=None
         )
         [graph] = dispatch.trace_all([workload], to_measure=True)
-        self.graph, setup = replace(graph, chosen=graph.chosen | {"gpu": gpu}), graph.setup
+        rates, setup = graph.own_rates or _rates(chosen), graph.setup
+        self.graph = replace(graph, chosen=graph.chosen | {"gpu": gpu}, own_rates=rates)
         self.workload = self.framework.settled(workload).usually(
             optimizer=None if setup.traced_updates else setup.optimizer,
             keep_output=setup.keep_output,
@@ -175,7 +180,10 @@ class Bench:
             + (f"Batch {batch} would fit." if batch else "Use smaller inputs or a larger device.")
         )
 
-    def compare(self, plans: Mapping[str, Plan]) -> Iterator[tuple[str, Measurement]]:
+    def compare(
+        self, plans: Mapping[str, Plan], *, as_checkpoints: bool = False
+    ) -> Iterator[tuple[str, Measurement]]:
+        """A plan of modules is applied as any other, unless it is to run `as_checkpoints`."""
         for plan in plans.values():
             self._require_its_setting(plan)
             self.graph.mask(plan)  # refuse a plan for another model before anything runs
@@ -199,7 +207,8 @@ class Bench:
                     planned, folder = plain, plain_folder
                     if plan != Plan():
                         folder = planned_folder
-                        planned, its_versions = self._run(plan.as_applied(), folder, bar)
+                        followed = plan if as_checkpoints and plan.segments else plan.as_applied()
+                        planned, its_versions = self._run(followed, folder, bar)
                         versions = versions | its_versions
                     result = self._measurement(planned, plain, versions)
                     has_values = not (self.graph.what_if or is_rehearsal)
@@ -246,6 +255,10 @@ class Bench:
             return replace(run, status="refused", problem=refusal), {}
         try:
             trial = replace(self.trial, plan=plan, folder=folder)
+            if plan.is_bare:
+                trial = replace(trial, policies=ModuleTree(self.graph).policies(plan))
+            elif plan.segments:
+                trial = replace(trial, code=to_checkpoint_code(self.graph, plan))
             with closing(self.framework.trainer(self.workload, trial).run()) as events:
                 while (seen := next(events)) is None:
                     bar.update()
@@ -282,6 +295,12 @@ class Bench:
             timing=graph.timing,
             assumed=graph.assumed,
         )
+
+
+def _rates(device: Device) -> Rates | None:
+    if not device.is_cuda:
+        return USUAL_CPU
+    return next(map(rates_of, [device.absent] if device.absent else cards_named(device.name)), None)
 
 
 def _allowance(device: Device, graph: Graph) -> Allowance:

@@ -302,7 +302,7 @@ class Measurement:
             remarks.append(f"Two plain runs differ by {self.noise:.2g}.")
         if self.planned.predicted_slowdown is not None and self.slowdown is not None:
             remarks.append(
-                f"Extra time: predicted {self.planned.predicted_slowdown:.0%}, "
+                f"Extra time: estimated {self.planned.predicted_slowdown:.0%}, "
                 f"measured {self.slowdown:.0%}."
             )
         if unallocated := self.planned.unallocated_bytes:

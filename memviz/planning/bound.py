@@ -43,6 +43,11 @@ class _Path(NamedTuple):
     """What any plan holds besides, when its backward begins."""
 
 
+def is_close(graph: Graph) -> bool:
+    """A pool wastes much that the bound does not see, so there it says nothing of a plan."""
+    return graph.allocator != "pool"
+
+
 @remembered
 def lower_bound(graph: Graph) -> int:
     """Bytes that every plan's `live_bytes`, and so its `peak_bytes`, must reach."""

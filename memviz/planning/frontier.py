@@ -1,10 +1,10 @@
-"""Memory against recomputation: the whole curve, and the classic strategies beside it."""
+"""Memory against time: the whole curve, and the classic strategies beside it."""
 
 from collections.abc import Iterable
 
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan
-from memviz.planning.bound import lower_bound
+from memviz.planning.bound import is_close, lower_bound
 from memviz.planning.classics import CLASSIC_PLANS
 from memviz.planning.search import Search
 from memviz.simulation.profile import Profile, simulate
@@ -30,19 +30,19 @@ def frontier(
     seed: int = 0,
     progress: bool = True,
 ) -> Table:
-    """The plans found that none beats on both counts: memory falls as recomputation grows.
+    """The plans found that none beats on both counts: memory falls as `slowdown` grows.
 
-    `gap` is how far a plan's peak lies above `lower_bound_bytes`, which no plan can pass. On a
-    calibrated graph the curve is of time, and `slowdown` rises along it. Where the loop keeps
-    the output, `budget_bytes` is the peak with that.
+    `gap` is how far a plan's peak lies above `lower_bound_bytes`, which no plan can pass. Where the
+    loop keeps the output, `budget_bytes` is the peak with that.
     """
     table = best_plans(graph, effort, keep, seed, progress=progress)
     bound, plans = lower_bound(graph), table.pop("plan")
     gap = table["peak_bytes"] / max(bound, 1) - 1
     if graph.as_budgeted is not graph:
         table["budget_bytes"] = [simulate(graph, each).budget_bytes for each in plans]
-    table = Table(table.assign(lower_bound_bytes=bound, gap=gap, plan=plans))
-    return table.assuming(graph.assumed)
+    whole = Table(table.assign(lower_bound_bytes=bound, gap=gap, plan=plans))
+    whole.attrs = table.attrs | {"hidden": [] if is_close(graph) else ["lower_bound_bytes", "gap"]}
+    return whole
 
 
 def best_plans(
@@ -58,7 +58,13 @@ def best_plans(
             share = rung / (_BUDGETS + 1)  # squared, since the curve bends most near the least
             budget = least + int((plain - least) * share * share)
             search.anneal(budget, 0.5 if effort == "quick" else 0.15)
-    return profile_table(simulate(graph, search.plan_of(found)) for found in search.unbeaten())
+    # The search adds costs up, which on a GPU is not quite the time.
+    unbeaten: list[Profile] = []
+    for profile in (simulate(graph, search.plan_of(found)) for found in search.unbeaten()):
+        while len(unbeaten) > 1 and unbeaten[-1].seconds >= profile.seconds:
+            unbeaten.pop()
+        unbeaten.append(profile)
+    return profile_table(unbeaten)
 
 
 def classic_profiles(graph: Graph) -> dict[str, Profile]:
@@ -71,4 +77,4 @@ def classic_profiles(graph: Graph) -> dict[str, Profile]:
 def profile_table(profiles: Iterable[Profile]) -> Table:
     profiles = list(profiles)
     table = Table([profile.figures() | {"plan": profile.plan} for profile in profiles])
-    return table.assuming(*(each.graph.assumed for each in profiles))
+    return table.assuming(*(each.graph.assumed for each in profiles), profiles[0].graph.timed)

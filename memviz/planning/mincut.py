@@ -13,6 +13,7 @@ from scipy.sparse import csgraph, csr_array
 
 from memviz.core.graph import Graph
 from memviz.core.topology import Integers, Mask
+from memviz.simulation.clock import costs
 
 _RESOLUTION = 1 << 27
 """All tensors together count this many units: SciPy's capacities have 32 bits."""
@@ -29,7 +30,7 @@ class KeepingProblem:
     """Nodes are the forward operators, then their tensors. Kept ones end on the source's side."""
 
     def __init__(self, graph: Graph, allowed: Mask) -> None:
-        topology, self._costs, self._allowed = graph.topology, graph.costs, allowed
+        topology, self._costs, self._allowed = graph.topology, costs(graph), allowed
         self._count = count = topology.forward_count
         saved: dict[int, list[int]] = {t: [] for each in topology.saved_for for t in each}
         readers: dict[int, list[int]] = {}

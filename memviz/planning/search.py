@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan
 from memviz.core.topology import Mask
-from memviz.planning.bound import lower_bound, quick_bound
+from memviz.planning.bound import is_close, lower_bound, quick_bound
 from memviz.planning.classics import CLASSIC_PLANS
 from memviz.planning.population import Found, Population, best_of
 from memviz.planning.seeds import seed_plans
@@ -53,7 +53,7 @@ def search_plan(
     seed: int = 0,
     progress: bool = True,
 ) -> Plan:
-    """The least recomputation within `budget`; without one, the least memory.
+    """The quickest plan within `budget`; without one, the least memory.
 
     A budget limits the step's peak, together with the output if the loop keeps that.
 
@@ -187,12 +187,16 @@ def _unmet(least: Profile, budget: int) -> BudgetError:
     largest = [
         f"{name} ({format_size(n)})" for name, n in alive[["tensor", "bytes"]].to_numpy()[:3]
     ]
-    advice = "No plan can go" if budget < bound else 'effort="thorough" may get closer, though not'
+    advice = 'effort="thorough" may get closer'
+    if budget < bound:
+        advice = f"No plan can go below {format_size(bound)}"
+    elif is_close(least.graph):
+        advice += f", though not below {format_size(bound)}"
     return BudgetError(
         f"No plan was found within {format_size(budget)}. The least reached is "
         f"{budget_in_words(least)}. Its peak, at "
         f"{least.timeline.steps.name(least.timeline.peak_step)}, holds {', '.join(roles)} and "
         f"{format_size(least.peak_bytes - least.live_bytes)} of allocator waste; the largest "
-        f"tensors are {', '.join(largest)}. {advice} below {format_size(bound)}. "
+        f"tensors are {', '.join(largest)}. {advice}. "
         + " ".join(remark_on_logits(least) or ["A smaller batch or float16 lowers both."])
     )

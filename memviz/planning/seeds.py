@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from memviz.core.graph import Graph
 from memviz.core.topology import Integers, Mask
 from memviz.planning.mincut import Choice, KeepingProblem
+from memviz.simulation.clock import costs
 from memviz.simulation.profile import simulate
 from memviz.structure.cuts import flow
 from memviz.structure.stages import stages
@@ -143,7 +144,7 @@ def _chain(graph: Graph, gaps: Integers, styles: list[Choice]) -> _Chain:
     return _Chain(
         saved=running(forward.saved_bytes),
         held=np.column_stack([running(style.held_bytes) for style in styles]),
-        cost=np.column_stack([running(graph.costs * style.recomputed) for style in styles]),
+        cost=np.column_stack([running(costs(graph) * style.recomputed) for style in styles]),
         cut_bytes=np.column_stack([cut_bytes(style) for style in styles]),
     )
 

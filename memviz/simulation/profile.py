@@ -24,6 +24,7 @@ from memviz.core.timeline import (
 from memviz.core.topology import NOBODY, Integers, Mask, Topology
 from memviz.iteration.evaluation import Evaluation, evaluation_of
 from memviz.iteration.loop import iteration
+from memviz.simulation import clock
 from memviz.simulation.allocation import Memory, allocate
 from memviz.simulation.allocators import ALLOCATORS, pool
 from memviz.simulation.lifetimes import Lifetimes, find_lifetimes
@@ -35,7 +36,7 @@ from memviz.support.cards import cards_named
 from memviz.support.errors import UsageError, require_choice
 from memviz.support.files import FilePath
 from memviz.support.table import Table
-from memviz.support.units import UNLIMITED, format_size
+from memviz.support.units import UNLIMITED, format_share, format_size
 
 _LARGER_CARDS = (1.05, 1.15, 1.3, 1.6)
 _REASONS = ("needed until {}", "a result of the step", "nothing reads it")
@@ -74,7 +75,9 @@ class Profile:
         """Unless it is `staged`, its timelines name no stages, which saves most of their time."""
         require_choice("allocator", allocator, ALLOCATORS)
         recomputed, self.given = graph.mask(plan), graph
-        checkpoints = Checkpoints(graph, plan.segments, plan.kept) if plan.segments else None
+        checkpoints = None
+        if plan.segments:
+            checkpoints = Checkpoints(graph, plan.segments, plan.kept, bare=plan.is_bare)
         graph = checkpoints.graph if checkpoints else graph
         self._staged = staged
         self.graph, self.plan, self.allocator = graph, plan, allocator
@@ -94,7 +97,7 @@ class Profile:
         return (
             f"<Profile of {subject}: peak {format_size(self.peak_bytes)}, "
             f"live {format_size(self.live_bytes)}, total {format_size(self.total_bytes)}, "
-            f"recompute {self.recompute:.0%}>\n{self.graph.assumed}"
+            f"recompute {self.recompute:.0%}, {time_in_words(self)}>\n{self.graph.assumed}"
         )
 
     @property
@@ -122,15 +125,20 @@ class Profile:
     @cached_property
     def recompute(self) -> float:
         """FLOPs run again, by the plan or the model's checkpoints, as a share of a forward pass."""
-        again = math.fsum(self.graph.flops[self.rerun]) + self.graph.repeated_flops
+        again = math.fsum(self.graph.flops[self.rerun]) + math.fsum(self.graph.repeated_flops)
         return again / max(self.graph.forward_flops, 1.0)
 
+    @cached_property
+    def seconds(self) -> float:
+        """An estimate of one iteration's time on the device of `graph.rates`."""
+        if self.plan.segments:
+            return clock.checkpointed_seconds(self.given, self.plan, self.operators, self.is_rerun)
+        return clock.applied_seconds(self.given, self.operators, self.is_rerun)
+
     @property
-    def slowdown(self) -> float | None:
-        """The predicted extra time as a share of a plain step, if the graph is calibrated."""
-        if (timing := self.graph.timing) is None:
-            return None
-        return math.fsum(np.array(timing.forward)[self.rerun]) / timing.step
+    def slowdown(self) -> float:
+        """The estimated extra time, as a share of an iteration without the plan."""
+        return self.seconds / plain - 1 if (plain := clock.plain_seconds(self.given)) else 0.0
 
     @property
     def rerun(self) -> Mask:
@@ -225,11 +233,8 @@ class Profile:
         )
 
     def figures(self) -> dict[str, Any]:
-        """The four figures by name, and `slowdown` if the graph is calibrated."""
-        names = ["peak_bytes", "live_bytes", "total_bytes", "recompute"]
-        return {
-            name: getattr(self, name) for name in names + ["slowdown"] * bool(self.graph.timing)
-        }
+        names = ("peak_bytes", "live_bytes", "total_bytes", "recompute", "slowdown")
+        return {name: getattr(self, name) for name in names}
 
     def tensors(self) -> Table:
         """One row for each tensor with memory of its own. It lives over the steps [start, end)."""
@@ -263,6 +268,10 @@ class Profile:
         }
         table = Table({"bytes": parts}).rename_axis("part")
         return Table(table.assign(share=table["bytes"] / self.total_bytes))
+
+
+def time_in_words(profile: Profile) -> str:
+    return f"an estimated +{format_share(profile.slowdown)} time"
 
 
 def budget_in_words(profile: Profile) -> str:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from memviz.core.graph import Graph
 from memviz.core.step import remembered
 from memviz.core.topology import NOBODY, Integers, Mask, Topology
+from memviz.simulation.clock import costs
 
 Indices = NDArray[np.uint32]
 """Unsigned, so that compiled code need not allow for negative indices."""
@@ -68,7 +69,7 @@ class Program(NamedTuple):
 
 @remembered
 def program(graph: Graph) -> Program:
-    return Program(_wiring(graph.topology), _sizes(graph), graph.costs)
+    return Program(_wiring(graph.topology), _sizes(graph), costs(graph))
 
 
 def flatten(lists: Sequence[Sequence[int]]) -> tuple[Indices, Indices]:

@@ -6,32 +6,27 @@ its buffers, until its backward pass ends. A selective policy keeps the results 
 which the second run then takes up in their turn.
 """
 
-from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain, groupby
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from memviz.core.graph import Graph
-from memviz.core.step import remembered
 from memviz.core.tensor_types import TensorType
 from memviz.core.topology import NOBODY, Integers, ModuleCall, Role, Tensor, Topology
 from memviz.simulation.allocation import Memory, allocate
 from memviz.simulation.allocators import ALLOCATORS
 from memviz.simulation.program import Indices, program
 from memviz.simulation.schedule import Schedule
+from memviz.structure.calls import Segment, calls_of
 from memviz.support.units import UNLIMITED
 
-Segment = tuple[str, ...]
-"""The path of a module, or of several that follow each other in a Sequential."""
 _NodeRun = tuple[int, list[int]]
 """A node, and the slots that it reads or holds."""
-_RANDOM_STATE_BYTES = 5056
-"""Of PyTorch's generator for the CPU. Each checkpoint copies it once."""
 
 
 class _Steps(NamedTuple):
@@ -54,55 +49,6 @@ class _Steps(NamedTuple):
 
         order, slot_order = in_order(places), in_order(np.repeat(places, counts))
         return _Steps(places[order], nodes[order], counts[order], slots[slot_order])
-
-
-@remembered
-def module_calls(topology: Topology) -> tuple[ModuleCall, ...]:
-    """A graph of format 1 has none, so they are told from its keys, as far as they can be."""
-    if topology.calls:
-        return topology.calls
-    owners = [key.rpartition(":")[0].split(".") for key in topology.keys]
-    calls = []
-    for depth in range(1, max(map(len, owners)) + 1):
-        ancestors = [each[:depth] for each in owners]
-        for parts, run in groupby(range(len(owners)), ancestors.__getitem__):
-            positions = list(run)
-            below = [owners[at][depth:] for at in positions]
-            may_be_a_list = all(each and each[0].isdigit() for each in below)
-            if len(parts) == depth and parts[0] and (parts[-1].isdigit() or not may_be_a_list):
-                span = positions[0], positions[-1] + 1
-                calls.append(ModuleCall(".".join(parts), *span, in_sequence=parts[-1].isdigit()))
-    return tuple(sorted(calls, key=lambda call: call.start))
-
-
-@remembered
-def _calls_by_path(topology: Topology) -> dict[str, list[ModuleCall]]:
-    by_path = defaultdict(list)
-    for call in module_calls(topology):
-        by_path[call.path].append(call)
-    return dict(by_path)
-
-
-def calls_of(graph: Graph, segment: Segment) -> list[ModuleCall]:
-    """Each time that the segment runs, as one call."""
-    by_path = _calls_by_path(graph.topology)
-    calls = by_path.get(segment[0], []) if segment else []
-    for path in segment[1:]:
-        following = {each.start: each for each in by_path.get(path, [])}
-        calls = [
-            _joined(graph, call, following[call.stop]) for call in calls if call.stop in following
-        ]
-    return calls
-
-
-def _joined(graph: Graph, first: ModuleCall, second: ModuleCall) -> ModuleCall:
-    counted_twice = min(second.state_bytes, _RANDOM_STATE_BYTES) if graph.device == "cpu" else 0
-    return msgspec.structs.replace(
-        first,
-        stop=second.stop,
-        state_bytes=first.state_bytes + second.state_bytes - counted_twice,
-        hazard=first.hazard or second.hazard,
-    )
 
 
 def _unpacking(topology: Topology, call: ModuleCall) -> list[int]:
@@ -139,8 +85,17 @@ def _outer_first(call: ModuleCall) -> tuple[int, int]:
 class Checkpoints:
     """Some segments of a graph. `graph` becomes the same with the copies that they hold."""
 
-    def __init__(self, graph: Graph, segments: Iterable[Segment], kept: Container[str]) -> None:
-        self._calls = {each: [c for c in calls_of(graph, each) if c.length] for each in segments}
+    def __init__(
+        self, graph: Graph, segments: Iterable[Segment], kept: Container[str], *, bare: bool = False
+    ) -> None:
+        """Only exported code makes copies. PyTorch's `bare` checkpoints make none."""
+        uncopied: dict[str, Any] = {"copied_inputs": (), "state_bytes": 0} if bare else {}
+        self._calls = {
+            segment: [
+                msgspec.structs.replace(e, **uncopied) for e in calls_of(graph, segment) if e.length
+            ]
+            for segment in segments
+        }
         self._kept = {at for at, key in enumerate(graph.topology.keys) if key in kept}
         self._copies: dict[ModuleCall, tuple[int, ...]] = {}
         self.graph = self._with_copies(graph)

@@ -1,8 +1,9 @@
 """A card or a size: the room that it has, and the graph that is judged on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from memviz.core.graph import Graph
+from memviz.core.rates import rates_of
 from memviz.core.setup import TORCH
 from memviz.core.sharding import NONE
 from memviz.models import on_card
@@ -50,7 +51,12 @@ class Capacity:
 
     def graph_for(self, graph: Graph) -> Graph:
         """The graph on this card. It is an error if that takes a trace which cannot be made."""
-        return on_card(graph, self.card.name) if self.card else graph
+        if self.card is None:
+            return graph
+        if graph.framework == TORCH:
+            return on_card(graph, self.card.name)
+        rates = rates_of(self.card)
+        return graph if graph.rates is rates or graph.timing else replace(graph, own_rates=rates)
 
     def assumptions(self, graph: Graph) -> list[str]:
         """Sentences: the Setup, what is set aside, and the graph's doubts."""

@@ -15,7 +15,8 @@ from memviz.core.sharding import DDP, FSDP
 from memviz.core.topology import Role
 from memviz.core.ways import Way
 from memviz.simulation.logits import scores_over_many_classes
-from memviz.support.units import ITEM_BYTES, format_share
+from memviz.simulation.profile import simulate, time_in_words
+from memviz.support.units import ITEM_BYTES
 
 _RANK = 16
 _ADAPTERS = f"model = peft.get_peft_model(model, peft.LoraConfig(r={_RANK}{{}}))"
@@ -110,8 +111,8 @@ def smaller_batch(graph: Graph, batch: int) -> Way:
     return Way("a smaller batch with accumulation", price, line, not has_statistics, options)
 
 
-def planned(graph: Graph, plan: Plan, recompute: float) -> Way:
-    price = f"{format_share(recompute)} of the forward pass runs again"
+def planned(graph: Graph, plan: Plan) -> Way:
+    price = time_in_words(simulate(graph, plan))
     if not plan.segments:
         return Way("a plan", price, "model = mv.apply(model, plan)", True, plan=plan)
     line = _line(graph, "mv.to_checkpoint_code(graph, plan, ...)", "gradient_checkpointing=True")

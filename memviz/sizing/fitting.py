@@ -21,7 +21,7 @@ from memviz.planning.modules.choosing import module_plan
 from memviz.planning.modules.export import as_exported
 from memviz.planning.search import search_plan
 from memviz.simulation.logits import remark_on_logits
-from memviz.simulation.profile import Profile, simulate
+from memviz.simulation.profile import Profile, simulate, time_in_words
 from memviz.sizing.allowance import Allowance
 from memviz.sizing.axes import AXES, BATCH, CARDS, LENGTH, RESOLUTION, Axis
 from memviz.sizing.capacity import Capacity
@@ -180,7 +180,8 @@ class Fit:
         if self.plan.recomputed and planned:
             answer += (
                 f", {worded(planned)} with a plan that recomputes "
-                f"{format_share(profile.recompute)} of the forward pass"
+                f"{format_share(profile.recompute)} of the forward pass, "
+                f"for {time_in_words(profile)}"
             )
         elif self.plan.recomputed:
             answer += ", nor with the plan"

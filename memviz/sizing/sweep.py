@@ -119,12 +119,12 @@ def depth(build: Callable[[Any], Any], depths: Iterable[Any], effort: str = "qui
     """Every strategy at every depth. `build` gives a (model, inputs) pair, workload or graph."""
     depths = list(depths)
     workloads = [open_case(build(each), {}) for each in depths]
-    rows, assumed = [], []
+    rows, assumed = [], list[str]()
     for each, graph in zip(depths, trace_each(workloads), strict=True):
         profiles = classic_profiles(graph)
         profiles[STRATEGY] = simulate(graph, search_plan(graph, effort=effort))
         rows += [{"depth": each, "strategy": name} | p.figures() for name, p in profiles.items()]
-        assumed.append(graph.assumed)
+        assumed += graph.assumed, graph.timed
     return Table(rows).assuming(*assumed)
 
 
@@ -174,6 +174,6 @@ def _table(rows: Iterable[Row], capacity: Size | None = None) -> Table:
         last = profile.graph
     if last is None:
         raise UsageError("There is nothing to sweep over.")
-    table = Table(figures).assuming(last.assumed)
+    table = Table(figures).assuming(last.assumed, last.timed)
     table.attrs["capability"] = last.setup.capability
     return table

@@ -1,5 +1,6 @@
 """`ways_out`: what each change would take, and the cheapest combination that fits."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
@@ -12,13 +13,13 @@ from msgspec.structs import replace
 from memviz import sources
 from memviz.core.plan import Plan
 from memviz.core.run import Run
-from memviz.core.setup import TORCH
+from memviz.core.setup import TORCH, TRAINER
 from memviz.core.ways import Way, Ways
 from memviz.models import trace_for
 from memviz.planning.modules.choosing import module_plan
 from memviz.planning.modules.export import as_exported
 from memviz.planning.search import search_plan
-from memviz.simulation.profile import Profile, simulate
+from memviz.simulation.profile import Profile
 from memviz.sizing import changes
 from memviz.sizing.allowance import Allowance
 from memviz.sizing.capacity import Capacity
@@ -115,6 +116,7 @@ class _Trials:
         if graph.framework == TORCH and graph.training:
             with suppress(MemvizError):
                 blocks = Plan() if self._keep else as_exported(graph, module_plan(graph)).plan
+                blocks = dataclasses.replace(blocks, is_bare=graph.setup.loop == TRAINER)
                 ways += self._planned([], blocks)
             shared = [changes.more_cards(graph, n) for n in _CARDS if n > graph.cards]
             fewest = next((each for each in shared if self._judged([each]).fits), None)
@@ -194,9 +196,7 @@ class _Trials:
 
     def _planned(self, ways: list[Way], plan: Plan) -> list[Way]:
         graph = self._traces.at(**changes.together(ways).options)
-        return [changes.planned(graph, plan, simulate(graph, plan).recompute)] * bool(
-            plan.recomputed
-        )
+        return [changes.planned(graph, plan)] if plan.recomputed else []
 
     def _judged(self, ways: Sequence[Way]) -> Way:
         way = changes.together(ways)

@@ -28,6 +28,9 @@ class Card(msgspec.Struct, frozen=True):
     architecture: str
     capability: tuple[int, int]
     multiprocessors: int
+    tflops: tuple[float, float]
+    """Published, in float32 and in float16."""
+    gb_per_second: int
     mib: int
     source: str = "NVIDIA's specification, checked against TechPowerUp's database"
     usable_mib: int | None = None

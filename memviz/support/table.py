@@ -16,6 +16,8 @@ _HEADINGS = {
     "gpu": "GPU",
     "dtype": "Type",
     "recompute": "Recomputed",
+    "slowdown": "Estimated extra time",
+    "measured_slowdown": "Measured extra time",
     "step_seconds": "Step time",
     "plain_bytes": "No plan",
     "fits_planned": "Fits if planned",
@@ -44,6 +46,12 @@ def _formatter(column: str) -> Callable[[Any], str] | None:
     return formatters.get(last_word)
 
 
+def visible(table: pd.DataFrame) -> pd.DataFrame:
+    """Without the columns that are there only for programs, unless they are all that it has."""
+    shown = table.drop(columns=table.attrs.get("hidden", []), errors="ignore")
+    return shown if len(shown.columns) else table
+
+
 class Table(pd.DataFrame):
     """A DataFrame whose bytes, FLOPs and shares are displayed with units."""
 
@@ -63,10 +71,10 @@ class Table(pd.DataFrame):
 
     def readable(self) -> pd.DataFrame:
         """The table as it is displayed."""
-        shown = pd.DataFrame(self, copy=True)
-        for position, column in enumerate(self.columns):
+        shown = pd.DataFrame(visible(self), copy=True)
+        for position, column in enumerate(shown.columns):
             if formatter := _formatter(str(column)):
-                cells = [_show(formatter, cell) for cell in self.iloc[:, position]]
+                cells = [_show(formatter, cell) for cell in shown.iloc[:, position]]
                 shown.isetitem(position, pd.Series(cells, dtype=object).to_numpy())
         return shown
 

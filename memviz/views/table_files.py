@@ -8,6 +8,7 @@ import pandas as pd
 
 from memviz.support.errors import UsageError, require_choice
 from memviz.support.files import FilePath, write_file
+from memviz.support.table import visible
 from memviz.support.units import format_shape
 from memviz.views.latex import tabular
 from memviz.views.paper import parse_inches
@@ -29,7 +30,7 @@ def to_latex(table: Any, *, width: str | float | None = None) -> str:
     `width` is `"one"` or `"two"` columns, or inches. What does not fit in it at 8 pt is left out,
     and a `LayoutWarning` and a comment name it.
     """
-    shown = _without_plans(table_of(table))
+    shown = _without_plans(table_of(visible(table) if isinstance(table, pd.DataFrame) else table))
     levels = [] if _is_numbered(shown) else list(shown.index.names)
     flat = shown.reset_index(drop=not levels, allow_duplicates=True)
     flat.columns = pd.Index([*levels, *shown.columns], dtype=object)

@@ -3,7 +3,7 @@
 import sys
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,11 +11,13 @@ from memviz.core.graph import Graph
 from memviz.core.plan import Plan
 from memviz.core.topology import Mask
 from memviz.planning.modules.tree import ModuleTree
+from memviz.simulation.clock import costs
 from memviz.simulation.profile import simulate
-from memviz.simulation.segments import Checkpoints, Segment
+from memviz.simulation.segments import Checkpoints
+from memviz.structure.calls import Segment
 
 STRATEGY = "modules"
-_ALL, _MOST_STEPS = sys.maxsize, 12
+_ALL, _MOST_STEPS, _DEEPER = sys.maxsize, 12, 3
 
 Depths = Mapping[Segment, int]
 """For each block that is recomputed, how many of its costly operators run again too."""
@@ -41,7 +43,7 @@ class Blocks:
 
     @cached_property
     def costs(self) -> dict[Segment, float]:
-        return {each: self._graph.costs[self._tree.dropped(each)].sum() for each in self.segments}
+        return {each: costs(self._graph)[self._tree.dropped(each)].sum() for each in self.segments}
 
     @property
     def whole(self) -> Plan:
@@ -62,14 +64,21 @@ class Blocks:
         keys = frozenset(graph.topology.keys[at] for at in kept)
         return replace(plan, segments=segments, kept=keys) if self._is_exportable else plan
 
-    def selectively_within(self, limit: int) -> Plan | None:
-        """All go deeper, step by step, and the last step is taken by as few as will do."""
-        before: dict[Segment, int] = {}
-        for depth in _steps_to(max(map(len, self.keepable.values()), default=0)):
-            if self._peak(deeper := dict.fromkeys(self.segments, depth)) <= limit:
-                return self._plan(self._fewest(before, self.segments, depth, limit))
-            before = deeper
-        return None
+    def selectively_within(self, limit: int) -> Iterator[Plan]:
+        """All go deeper, step by step, and the last step is taken by as few as will do.
+
+        A block costs time even if it keeps every product, so fewer and deeper ones may be quicker.
+        """
+        depths = _steps_to(max(map(len, self.keepable.values()), default=0))
+        fitting = (n for n in depths if self._peak(dict.fromkeys(self.segments, n)) <= limit)
+        if (least := next(fitting, None)) is None:
+            return
+        if at := depths.index(least):
+            before = dict.fromkeys(self.segments, depths[at - 1])
+            yield self._plan(self._fewest(before, self.segments, least, limit))
+        for depth in depths[at:-1][:_DEEPER] or [least]:
+            if self._peak(dict.fromkeys(self.segments, depth)) <= limit:
+                yield self._plan(self._fewest({}, self.segments, depth, limit))
 
     def wholly_within(self, limit: int) -> Plan | None:
         """As few of the first blocks as will do. Then what can be is spared, costliest first."""

@@ -32,8 +32,8 @@ def module_plan(
     """Recompute each of these modules from its inputs; by default, the model's blocks.
 
     Within them, the matrix products, convolutions and attention that `keep` matches are kept. With
-    a `budget` as many are kept as it allows, unless modules are to be recomputed `whole`. The
-    figures are those of the exported checkpoints, unless a module cannot have one.
+    a `budget` it is the quickest such plan that fits, or the quickest that recomputes modules
+    `whole`. The figures are those of the exported checkpoints, unless a module cannot have one.
     """
     given, graph = graph, graph if budget is None else graph.as_budgeted
     tree, always_kept = ModuleTree(graph), graph.select(keep)
@@ -52,7 +52,7 @@ def module_plan(
             f"Recomputing whole modules reaches {budget_in_words(least)}, not "
             f"{format_size(limit)}. {advice[0]}"
         )
-    best = min(found, key=lambda each: (each.recompute, len(each.plan.kept)))
+    best = min(found, key=lambda each: (each.seconds, len(each.plan.kept)))
     return _with_shortfall(best if graph is given else simulate(given, best.plan))
 
 
@@ -69,10 +69,10 @@ def default_blocks(graph: Graph, tree: ModuleTree, always_kept: Mask) -> list[Bl
 
 
 def _within(graph: Graph, blocks: Blocks, limit: int, whole: bool) -> Iterator[Profile]:
-    if not whole and (plan := blocks.selectively_within(limit)) is not None:
-        yield (selective := simulate(graph, plan))
-        if selective.recompute <= min(blocks.costs.values(), default=0):
-            return
+    if not whole:
+        yield from (
+            simulate(graph, each) for each in dict.fromkeys(blocks.selectively_within(limit))
+        )
     if (plan := blocks.wholly_within(limit)) is not None:
         yield simulate(graph, plan)
 

@@ -6,7 +6,7 @@ from memviz.core.graph import Graph
 from memviz.core.kinds import COSTLY
 from memviz.core.sharding import FSDP
 from memviz.planning.modules.tree import ModuleTree, ancestors, outermost
-from memviz.simulation.segments import Segment, calls_of
+from memviz.structure.calls import Segment, calls_of
 from memviz.structure.repeats import repeats
 
 _SHARES = [0.75**step for step in range(1, 15)]

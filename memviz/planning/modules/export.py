@@ -11,7 +11,7 @@ from memviz.core.plan import Plan, as_plan
 from memviz.planning.modules.choosing import CLOSE, default_blocks
 from memviz.planning.modules.tree import ModuleTree
 from memviz.simulation.profile import Profile, simulate
-from memviz.simulation.segments import calls_of
+from memviz.structure.calls import calls_of
 from memviz.support.errors import DepartureWarning, PlanError, warn
 from memviz.support.files import FilePath, write_file
 from memviz.support.units import format_size
@@ -32,9 +32,9 @@ def to_checkpoint_code(graph: Graph, plan: Plan | FilePath, path: FilePath | Non
 
     It states its own predicted peak, and is also written to `path`, if that is given.
     """
-    graph = graph.as_planned(plan := as_plan(plan))
+    graph = graph.as_planned(plan := replace(as_plan(plan), is_bare=False))
     tree, profile = ModuleTree(graph), simulate(graph, plan)
-    segments = (exported := as_exported(graph, plan, tree)).plan.segments
+    segments = (exported := _exported(tree, profile)).plan.segments
     peak = format_size(exported.peak_bytes)
     if not 1 / CLOSE <= exported.peak_bytes / max(profile.peak_bytes, 1) <= CLOSE:
         warn(
@@ -42,7 +42,7 @@ def to_checkpoint_code(graph: Graph, plan: Plan | FilePath, path: FilePath | Non
             f"plan itself takes {format_size(profile.peak_bytes)}.",
             DepartureWarning,
         )
-    policies = {each[0]: tree.policy(each, exported.plan.kept) for each in segments}
+    policies = tree.policies(exported.plan)
     reading = [each[0] for each in segments if any(c.copied_inputs for c in calls_of(graph, each))]
     length = f" at length {graph.length:,}" if graph.length else ""
     header = Template(_source(_HEADER)).substitute(
@@ -58,10 +58,13 @@ def to_checkpoint_code(graph: Graph, plan: Plan | FilePath, path: FilePath | Non
     return code
 
 
-def as_exported(graph: Graph, plan: Plan, tree: ModuleTree | None = None) -> Profile:
+def as_exported(graph: Graph, plan: Plan) -> Profile:
     """The figures of its code. It is a `PlanError` if it can have none."""
-    tree, profile = tree or ModuleTree(graph), simulate(graph, plan)
-    exported = profile if plan.segments else _as_checkpoints(tree, profile)
+    return _exported(ModuleTree(graph), simulate(graph, replace(plan, is_bare=False)))
+
+
+def _exported(tree: ModuleTree, profile: Profile) -> Profile:
+    exported = profile if profile.plan.segments else _as_checkpoints(tree, profile)
     for segment in exported.plan.segments:
         tree.require_safe(segment)
     return exported

@@ -1,5 +1,6 @@
 """The modules of a graph, and what a checkpoint around each would recompute or could keep."""
 
+import math
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from functools import cached_property
@@ -9,10 +10,16 @@ import numpy as np
 
 from memviz.core.graph import Graph
 from memviz.core.kinds import KEEPABLE
+from memviz.core.plan import Plan
 from memviz.core.topology import Mask, ModuleCall
-from memviz.simulation.segments import Segment, calls_of, module_calls, second_run_end
+from memviz.simulation.clock import costs
+from memviz.simulation.segments import second_run_end
+from memviz.structure.calls import Segment, calls_of, module_calls
 from memviz.support.errors import PlanError, UsageError
 from memviz.support.patterns import Patterns, select
+
+_GRADES = 4
+"""Within a factor of two in time for each byte. Of one grade, the largest result goes first."""
 
 
 def _is_numbered(path: str) -> bool:
@@ -136,10 +143,14 @@ class ModuleTree:
             and self._overwriters.keys().isdisjoint(each.outputs)
         ]
         nbytes = {at: int(graph.nbytes[list(operators[at].outputs)].sum()) for at in found}
-        return sorted(found, key=lambda at: (round(graph.flops[at] / nbytes[at]), -nbytes[at]))
+        worth = {at: round(_GRADES * math.log2(costs(graph)[at] / nbytes[at])) for at in found}
+        return sorted(found, key=lambda at: (worth[at], -nbytes[at]))
 
-    def policy(self, segment: Segment, kept: Container[str]) -> tuple[str, ...]:
-        """Those keys as the exported code names them: by kind, and counted within the segment."""
+    def policies(self, plan: Plan) -> dict[str, tuple[str, ...]]:
+        """By segment, what it keeps as the exported code names it: by kind, and counted within."""
+        return {each[0]: self._policy(each, plan.kept) for each in plan.segments}
+
+    def _policy(self, segment: Segment, kept: Container[str]) -> tuple[str, ...]:
         seen: Counter[str] = Counter()
         names = []
         for call in calls_of(self._graph, segment)[:1]:

@@ -127,13 +127,13 @@ class Controls:
         self.budget.slider.disabled = not exploration.has_frontier
         if not exploration.has_frontier:
             self.budget.show(None, 0, "searching…")
-        elif state.point is None and state.plan.recomputed:
+        elif exploration.point is None and state.plan.recomputed:
             self.budget.show(None, len(exploration.frontier) + 1, "off the frontier")
-        elif state.point is None:
+        elif exploration.point is None:
             self.budget.show(0, len(exploration.frontier) + 1, "no limit")
         else:
             caption = format_size(exploration.profile.peak_bytes)
-            self.budget.show(state.point + 1, len(exploration.frontier) + 1, caption)
+            self.budget.show(exploration.point + 1, len(exploration.frontier) + 1, caption)
 
         self.threshold.widget.layout.display = None if state.strategy == SUBLINEAR else "none"
         if state.strategy == SUBLINEAR:

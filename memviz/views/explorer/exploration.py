@@ -27,13 +27,14 @@ from memviz.structure.stages import stages
 from memviz.support.errors import NeedsTraceError, UsageError
 from memviz.support.table import Table
 from memviz.support.units import Size
-from memviz.views.explorer.state import Changes, Look, State, changed
+from memviz.views.explorer.state import Changes, Look, Point, State, changed
 from memviz.views.scene import Scene, scene_of, without_plan
 
 SLIDERS, CUSTOM, SUBLINEAR = "stage sliders", "custom", "sublinear"
 STRATEGIES = (SLIDERS, *ALLOCATOR_STRATEGIES, *classics.CLASSIC_PLANS, STRATEGY)
 
 _ONE_GESTURE_SECONDS = 1.0
+_MOST_FRONTIERS = 8
 
 
 class Inspection:
@@ -72,6 +73,7 @@ class Exploration:
         self._sized = lru_cache(maxsize=4)(self._graph_at)
         self._simulated = lru_cache(maxsize=3)(self._profile_at)
         self._curve = lru_cache(maxsize=4)(self._curve_at)
+        self._frontiers: dict[Changes, Table] = {}
         self._history: list[State] = []
         self._gesture, self._gesture_time, self._no_verdict = "", 0.0, ""
         self.state = State(capacity=capacity)
@@ -106,21 +108,48 @@ class Exploration:
     def simulate(self, state: State) -> Profile:
         return self._simulated(state.changes, self.state.capacity, state.plan, allocator_of(state))
 
-    @cached_property
+    @property
+    def searched_at(self) -> Changes:
+        """Those of the sizes shown that need no new trace. The budget's plans are made for them."""
+        return frozenset(each for each in self.state.changes if self.graph.takes(**dict([each])))
+
+    def search(self, sizes: Changes) -> Table:
+        """It changes nothing that is shown, and so needs no lock."""
+        if (found := self._frontiers.get(sizes)) is None:
+            found = best_plans(self.graph.at(**dict(sizes)), "quick", progress=False)
+            latest = list(self._frontiers.items())[1 - _MOST_FRONTIERS :]
+            self._frontiers = dict(latest) | {sizes: found}
+        return found
+
+    @property
     def frontier(self) -> Table:
-        return best_plans(self.graph, "quick", progress=False)
+        return self.search(self.searched_at)
 
     @property
     def has_frontier(self) -> bool:
-        return "frontier" in vars(self)
+        return self.searched_at in self._frontiers
+
+    @property
+    def point(self) -> int | None:
+        """The plan's row in the frontier, if it was taken from the one for these sizes."""
+        point = self.state.point
+        return point.row if point and point.sizes == self.searched_at else None
+
+    def follow_frontier(self) -> None:
+        """A budget's plan for other sizes gives way to the like one for these. It is no edit."""
+        if (point := self.state.point) and self.point is None and self.has_frontier:
+            apart = (self.frontier["slowdown"] - point.slowdown).abs()
+            history, self._history = self._history, []
+            self.set_point(len(apart) - 1 if point.is_least else int(apart.argmin()))
+            self._history, self._gesture = history, ""
 
     def frontier_here(self) -> list[tuple[float, int]]:
-        """The frontier's recomputation and peaks at the sizes shown."""
+        """The frontier's extra times and peaks on the card and in the dtype shown."""
         return self._curve(self.state.changes, self.state.capacity)
 
     def _curve_at(self, changes: Changes, capacity: Size | None) -> list[tuple[float, int]]:
         profiles = (self._profile_at(changes, capacity, plan) for plan in self.frontier["plan"])
-        return [(profile.recompute, profile.peak_bytes) for profile in profiles]
+        return [(profile.slowdown, profile.peak_bytes) for profile in profiles]
 
     @cached_property
     def thresholds(self) -> list[int]:
@@ -181,8 +210,10 @@ class Exploration:
                 f"plans made for that, explore with {name}={value!r}."
             )
         if verdict is None or capacity is None:
-            return [*said, *filter(None, [self._no_verdict]), graph.assumed, *graph.doubts]
-        return said + ([] if verdict.fits else verdict.explanation()) + capacity.assumptions(graph)
+            said += [*filter(None, [self._no_verdict]), graph.assumed, *graph.doubts]
+        else:
+            said += ([] if verdict.fits else verdict.explanation()) + capacity.assumptions(graph)
+        return [*said, graph.timed]
 
     def set_segments(self, stage: str, count: int) -> None:
         self._slide(stage, {stage: count}, self.state.parts)
@@ -233,8 +264,12 @@ class Exploration:
         )
 
     def set_point(self, row: int) -> None:
-        line = f'plan = mv.frontier(graph, "quick").plan[{row}]'
-        self._adopt("budget", self.frontier["plan"][row], STRATEGY, line, point=row)
+        frontier, sizes = self.frontier, self.searched_at
+        changes = ", ".join(f"{name}={value!r}" for name, value in sorted(sizes))
+        graph = f"graph.at({changes})" if sizes else "graph"
+        line = f'plan = mv.frontier({graph}, "quick").plan[{row}]'
+        point = Point(sizes, row, frontier["slowdown"][row], row == len(frontier) - 1)
+        self._adopt("budget", frontier["plan"][row], STRATEGY, line, point=point)
 
     def set_plan(self, plan: Plan) -> None:
         """A plan from outside. It moves the sliders as far as they can express it."""
@@ -338,6 +373,7 @@ class Exploration:
     def _show(self, state: State) -> None:
         """An impossible change leaves everything as it was."""
         before = vars(self).copy()
+        del before["_frontiers"]  # a search may end meanwhile
         try:
             self.state = state
             self.profile, self.pinned = (

@@ -15,6 +15,8 @@ from memviz.views.palette import USE_COLOURS
 from memviz.views.scene import differences
 
 _LISTED = 8
+_TICK = 0.2
+"""The chart ends at a multiple of this, so that a slider seldom changes its scale."""
 _BOX, _LEFT, _RIGHT, _TOP, _BOTTOM = 'viewBox="0 0 240 124"', 60, 228, 8, 96
 _CHART_TITLE = '<div class="memviz-title">The best plans found</div>'
 
@@ -60,13 +62,12 @@ def _summary(exploration: Exploration) -> str:
     figures = [
         ("memviz-peak", format_size(profile.peak_bytes), "peak"),
         ("", f"{abs(saving):.0%}", compared),
+        ("", f"+{format_share(profile.slowdown)}", "time, estimated"),
         ("", format_share(profile.recompute), "of forward FLOPs again"),
         ("", format_size(profile.total_bytes), "in total"),
     ]
     if (scene := exploration.scene).is_iteration:
         figures[-1:] = _of_iteration(scene.timeline)
-    if profile.slowdown is not None:
-        figures.append(("", f"+{profile.slowdown:.0%}", "step time"))
     if verdict := scene.verdict:
         spare = format_size(abs(verdict.room - verdict.needed_bytes))
         fits, fails = (
@@ -75,7 +76,7 @@ def _summary(exploration: Exploration) -> str:
         )
         figures.append(fits if verdict.fits else fails)
     if pinned:
-        caption = f"{scene.pinned_label}, {format_share(pinned.recompute)} again"
+        caption = f"{scene.pinned_label}, +{format_share(pinned.slowdown)} time"
         figures.append(("memviz-pinned", format_size(pinned.peak_bytes), caption))
     title = f"{', '.join([graph.name, *graph.sizes_in_words])}: {scene.timeline.origin.label}"
     return _headline(title, figures)
@@ -103,13 +104,13 @@ def _headline(title: str, figures: list[Figure]) -> str:
 
 
 class _Scale(NamedTuple):
-    """Across goes the square root of recomputation, since the first percents save the most."""
+    """Across goes the square root of the extra time, since the first percents save the most."""
 
     widest: float
     highest: float
 
-    def place(self, recompute: float, peak: float) -> tuple[float, float]:
-        x = _LEFT + math.sqrt(recompute / self.widest) * (_RIGHT - _LEFT)
+    def place(self, slowdown: float, peak: float) -> tuple[float, float]:
+        x = _LEFT + math.sqrt(slowdown / self.widest) * (_RIGHT - _LEFT)
         return round(x, 1), round(_BOTTOM - peak / self.highest * (_BOTTOM - _TOP), 1)
 
 
@@ -120,12 +121,12 @@ def _frontier(exploration: Exploration) -> dict[str, str]:
     curve, dots = exploration.frontier_here(), {"ink": exploration.profile}
     if exploration.pinned and not differences(exploration.pinned.graph, exploration.profile.graph):
         dots = {"pinned": exploration.pinned} | dots
-    points = [*curve, *((each.recompute, each.peak_bytes) for each in dots.values())]
+    points = [*curve, *((each.slowdown, each.peak_bytes) for each in dots.values())]
     widest, highest = (max(*each, 1e-3) for each in zip(*points, strict=True))
-    scale = _Scale(max(widest, 1.0), highest)
+    scale = _Scale(_TICK * math.ceil(widest / _TICK), highest)
     marks = (
         '<circle cx="{}" cy="{}" r="4" fill="var(--mv-{})" stroke="var(--mv-paper)"/>'.format(
-            *scale.place(each.recompute, each.peak_bytes), colour
+            *scale.place(each.slowdown, each.peak_bytes), colour
         )
         for colour, each in dots.items()
     )
@@ -140,7 +141,7 @@ def _chart(curve: tuple[tuple[float, int], ...], scale: _Scale) -> str:
     places = [scale.place(*point) for point in curve]
     edges = [_LEFT - 6, *((a + b) / 2 for (a, _), (b, _) in pairwise(places)), _RIGHT + 6]
     choices = (
-        f'<g data-point="{row}"><title>{format_size(peak)}, {format_share(cost)} again</title>'
+        f'<g data-point="{row}"><title>{format_size(peak)}, +{format_share(cost)} time</title>'
         f'<rect x="{start:.1f}" width="{end - start:.2f}" height="{_BOTTOM}"/>'
         f'<circle cx="{x}" cy="{y}" r="3"/></g>'
         for row, ((cost, peak), (x, y), (start, end)) in enumerate(
@@ -150,12 +151,12 @@ def _chart(curve: tuple[tuple[float, int], ...], scale: _Scale) -> str:
     ticks = (0, scale.widest / 4, scale.widest)
     labels = [
         *(label(scale.place(each, 0)[0], _BOTTOM + 12, format_share(each)) for each in ticks),
-        label((_LEFT + _RIGHT) / 2, _BOTTOM + 24, "recomputed"),
+        label((_LEFT + _RIGHT) / 2, _BOTTOM + 24, "extra time, estimated"),
         label(_LEFT - 6, _TOP + 4, format_size(scale.highest), "end"),
         label(_LEFT - 6, _BOTTOM, "0", "end"),
     ]
     return (
-        f'{_CHART_TITLE}<svg {_BOX} role="img" aria-label="Peak against recomputation">'
+        f'{_CHART_TITLE}<svg {_BOX} role="img" aria-label="Peak against time">'
         f'<path d="M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}" fill="none" stroke="var(--mv-rule)"/>'
         f'<path d="M{places[0][0]} {places[0][1]}{"".join(f"H{x}V{y}" for x, y in places)}" '
         'fill="none" stroke="var(--mv-accent)" stroke-width="1.5"/>'

@@ -41,9 +41,18 @@ def changed(changes: Changes, **more: Any) -> Changes:
     return frozenset((dict(changes) | more).items())
 
 
+class Point(NamedTuple):
+    """A plan's place on the frontier of some sizes."""
+
+    sizes: Changes
+    row: int
+    slowdown: float
+    is_least: bool
+
+
 @dataclass(frozen=True)
 class State:
-    """Plans are made on the graph as it was given. The sizes change only the view."""
+    """A slider's plan is made on the graph as it was given, and a budget's at the sizes shown."""
 
     changes: Changes = frozenset()
     plan: Plan = field(default_factory=Plan)
@@ -57,8 +66,7 @@ class State:
     parts: tuple[str, ...] = ()
     threshold: int = 0
     """A position in `thresholds`, under the sublinear strategy."""
-    point: int | None = None
-    """A row of the frontier, if the plan is one."""
+    point: Point | None = None
     capacity: Size | None = None
     look: Look = field(default_factory=Look)
     pinned: "State | None" = field(default=None, repr=False)

@@ -39,7 +39,7 @@ from memviz.views.explorer.controls import Controls, box
 from memviz.views.explorer.exploration import Exploration, Inspection
 from memviz.views.explorer.measuring import Measuring
 from memviz.views.explorer.page import page_of
-from memviz.views.explorer.state import Look
+from memviz.views.explorer.state import Changes, Look
 from memviz.views.plot.frame import SIZE
 from memviz.views.plot.style import styled
 
@@ -286,7 +286,7 @@ class Explorer(_Shell[Exploration]):
     def __init__(
         self, exploration: Exploration, workload: Workload | None, sources: Sources
     ) -> None:
-        self.exploration, self._searching = exploration, False
+        self.exploration, self._is_seen, self._is_searching = exploration, False, False
         self.controls = Controls(exploration, self._change)
         self.measuring = workload and Measuring(exploration, workload)
         self.sliders = {name: row.slider for name, row in self.controls.stages.items()}
@@ -343,8 +343,10 @@ class Explorer(_Shell[Exploration]):
 
     def _show(self, *, preview: bool = True) -> None:
         """The canvas asks for the details of a preview once someone points at it."""
+        self.exploration.follow_frontier()
         super()._show(preview=preview)
         self._show_controls()
+        self._search_if_stale()
 
     def _show_controls(self) -> None:
         self.controls.show()
@@ -361,14 +363,22 @@ class Explorer(_Shell[Exploration]):
         elif message["kind"] == "details":
             with self._lock:
                 self._show(preview=False)
-        elif not self._searching:  # the frontier is only worth its time once someone is looking
-            self._searching = True
-            threading.Thread(target=self._search, daemon=True).start()
+        else:  # the frontier is only worth its time once someone is looking
+            with self._lock:
+                self._is_seen = True
+                self._search_if_stale()
 
-    def _search(self) -> None:
+    def _search_if_stale(self) -> None:
+        if self._is_seen and not (self._is_searching or self.exploration.has_frontier):
+            self._is_searching, sizes = True, self.exploration.searched_at
+            threading.Thread(target=self._search, args=(sizes,), daemon=True).start()
+
+    def _search(self, sizes: Changes) -> None:
+        """One at a time, so a drag over many sizes is searched only where it has got to."""
         try:
-            _ = self.exploration.frontier
+            self.exploration.search(sizes)
         except Exception as error:
-            self._message.value = panels.error_text(error)
+            self._message.value, self._is_seen = panels.error_text(error), False
         with self._lock:
+            self._is_searching = False
             self._show()

@@ -5,10 +5,11 @@ from memviz.views.plot.export import save
 from memviz.views.plot.memory import curve, sizes, timeline
 from memviz.views.plot.overlay import overlay
 from memviz.views.plot.sweeps import across, heatmap, scaling, sweep
-from memviz.views.plot.tradeoffs import frontier, measurement, strategies
+from memviz.views.plot.tradeoffs import comparison, frontier, measurement, strategies
 
 __all__ = [
     "across",
+    "comparison",
     "curve",
     "diagram",
     "frontier",

@@ -30,6 +30,14 @@ STRATEGY_LOOKS = {
     "memviz": Look("#005a96", "o", "-"),
 }
 OURS = STRATEGY_LOOKS["memviz"]
+_PYTORCH_LOOKS = {
+    "no checkpoints": STRATEGY_LOOKS["sharing"],
+    "every block": STRATEGY_LOOKS["sublinear"],
+    "checkpoint_sequential": STRATEGY_LOOKS["√n segments"],
+    "selective": STRATEGY_LOOKS["drop BN-ReLU"],
+    "memviz, at every block's peak": Look("#005a96", "*", "-"),
+}
+"""Each has that of its nearest kin among the classics."""
 
 _SETTINGS = {
     "font.family": "DejaVu Sans",
@@ -78,7 +86,8 @@ def styled() -> Iterator[None]:
 
 def looks_for(names: Iterable[str], special: Mapping[str, Look] | None = None) -> list[Look]:
     """A strategy always has its own look. Other names take those that are left, ours first."""
-    names, known = list(names), STRATEGY_LOOKS | dict(special or {})
-    unused = [look for name, look in reversed(STRATEGY_LOOKS.items()) if name not in names]
+    names, known = list(names), STRATEGY_LOOKS | _PYTORCH_LOOKS | dict(special or {})
+    taken = [(STRATEGY_LOOKS | _PYTORCH_LOOKS).get(name) for name in names]
+    unused = [look for look in reversed(STRATEGY_LOOKS.values()) if look not in taken]
     spare = cycle(unused or [OURS])
     return [known.get(name) or next(spare) for name in names]

@@ -7,20 +7,20 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from memviz.core.timeline import Origin
+from memviz.measuring.comparing import AT_THE_SAME_PEAK, compare
 from memviz.measuring.measurement import Measurement
 from memviz.planning.frontier import frontier as frontier_of
+from memviz.planning.search import STRATEGY
 from memviz.simulation.profile import Profile
-from memviz.sizing.comparing import compare
 from memviz.support.errors import UsageError
+from memviz.support.table import visible
 from memviz.support.units import format_size
 from memviz.views.plot.frame import SIZE, axes_for, bytes_axis, legend
 from memviz.views.plot.style import FAINT, INK, MUTED, OURS, STRATEGY_LOOKS, looks_for, styled
 from memviz.views.subjects import Planned, profile_of, table_with, unexpected
 
-_COST_LABELS = {
-    "slowdown": "Predicted extra time (% of a step)",
-    "recompute": "Recomputation (% of forward FLOPs)",
-}
+_OURS = [STRATEGY, AT_THE_SAME_PEAK]
+_ESTIMATED_TIME = "Estimated extra time (%)"
 
 
 @styled()
@@ -39,29 +39,37 @@ def frontier(
         own = profile_of(points)
         points = frontier_of(own.given, "quick")
         profile = profile or (own if own.plan.recomputed else None)
-    points = table_with(points, "`mv.frontier`", "peak_bytes", "lower_bound_bytes", "plan")
+    points = table_with(points, "`mv.frontier`", "peak_bytes", "slowdown", "plan")
     if others is not None and table_with(others, "`mv.compare`", "peak_bytes").index.nlevels > 1:
         raise UsageError("A frontier is of one model. Give its rows alone: table.loc[name].")
-    cost = "slowdown" if "slowdown" in points else "recompute"
-    rivals = points[:0] if others is None else others.drop(index="memviz", errors="ignore")
+    rivals = points[:0] if others is None else others.drop(index=_OURS, errors="ignore")
     rivals = rivals[rivals["peak_bytes"] <= 1.5 * points["peak_bytes"].max()]
-    shown = [points.assign(strategy="memviz"), *([rivals.reset_index()] if len(rivals) else [])]
+    shown = [
+        visible(points).assign(strategy="memviz"),
+        *([rivals.reset_index()] if len(rivals) else []),
+    ]
     numbers = pd.concat(shown, ignore_index=True).drop(columns="plan")
     ax = axes_for(ax, numbers)
     scale = bytes_axis(ax.yaxis, _peak_label(points), numbers["peak_bytes"].max())
     heights = points["peak_bytes"] / scale
-    ax.step(points[cost], heights, where="post", color=OURS.colour, label="memviz")
-    ax.plot(points[cost].iloc[-1], heights.iloc[-1], color=OURS.colour, marker=OURS.marker)
+    ax.step(points["slowdown"], heights, where="post", color=OURS.colour, label="memviz")
+    ax.plot(points["slowdown"].iloc[-1], heights.iloc[-1], color=OURS.colour, marker=OURS.marker)
     for (name, row), look in zip(rivals.iterrows(), looks_for(rivals.index), strict=True):
         ax.plot(
-            row[cost], row["peak_bytes"] / scale, look.marker, color=look.colour, ms=5, label=name
+            row["slowdown"],
+            row["peak_bytes"] / scale,
+            look.marker,
+            color=look.colour,
+            ms=5,
+            label=name,
         )
     if profile is not None:
-        here = (getattr(profile, cost), profile.peak_bytes / scale)
+        here = (profile.slowdown, profile.peak_bytes / scale)
         ax.plot(*here, "o", color=INK, mfc="none", ms=7, label="this plan")
-    bound = points["lower_bound_bytes"].iloc[0] / scale
-    ax.axhline(bound, color=MUTED, ls=":", lw=0.8, label="lower bound")
-    ax.set(xlabel=_COST_LABELS[cost], ylim=(0, None))
+    if "lower_bound_bytes" in numbers:
+        bound = points["lower_bound_bytes"].iloc[0] / scale
+        ax.axhline(bound, color=MUTED, ls=":", lw=0.8, label="lower bound")
+    ax.set(xlabel=_ESTIMATED_TIME, ylim=(0, None))
     ax.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}")
     ax.grid(axis="y")
     legend(ax)
@@ -70,9 +78,9 @@ def frontier(
 
 @styled()
 def strategies(table: pd.DataFrame | Planned, *, ax: Axes | None = None) -> Axes:
-    """`mv.compare`'s table: each strategy's peak, with what it recomputes. A graph is compared."""
+    """`mv.compare`'s table: each strategy's peak, with its extra time. A graph is compared."""
     table = compare(profile_of(table).given, "quick") if isinstance(table, Planned) else table
-    table = table_with(table, "`mv.compare`", "peak_bytes", "recompute", "plan")
+    table = table_with(table, "`mv.compare`", "peak_bytes", "slowdown", "plan")
     names = list(table.index.get_level_values(-1))
     models = table.index.get_level_values(0) if table.index.nlevels > 1 else [""] * len(table)
     numbers, models = pd.factorize(pd.Index(models))
@@ -82,8 +90,8 @@ def strategies(table: pd.DataFrame | Planned, *, ax: Axes | None = None) -> Axes
     rows, peaks = np.arange(len(table)) + 1.2 * numbers, table["peak_bytes"] / scale
     bars = ax.barh(rows, peaks, 0.72, color=[look.colour for look in looks_for(names)])
     labels = [
-        format_size(peak) + (f", +{recompute:.0%}" if recompute >= 0.005 else "")
-        for peak, recompute in zip(table["peak_bytes"], table["recompute"], strict=True)
+        format_size(peak) + (f", +{slowdown:.0%}" if slowdown >= 0.005 else "")
+        for peak, slowdown in zip(table["peak_bytes"], table["slowdown"], strict=True)
     ]
     ax.bar_label(bars, labels, padding=3, size=7)
     ax.set_yticks(rows, names)
@@ -93,7 +101,30 @@ def strategies(table: pd.DataFrame | Planned, *, ax: Axes | None = None) -> Axes
         )
     ax.set(xlim=(0, 1.35 * peaks.max()), ylim=(rows[-1] + 0.6, -1.6 if models[0] else -0.6))
     ax.tick_params(axis="y", length=0)
-    legend(ax, ax.plot([], ls="none", label="+: forward FLOPs run again"))
+    legend(ax, ax.plot([], ls="none", label="+: extra time, estimated"))
+    return ax
+
+
+@styled()
+def comparison(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """The runs of `mv.compare(..., measure=True)`: peak against step time, with its spread."""
+    columns = "measured_bytes", "step_seconds", "spread_seconds"
+    table = table_with(table, "`mv.compare` with measure=True, on a real device", *columns)
+    if table.index.nlevels > 1:
+        raise UsageError("A comparison is of one model. Give its rows alone: table.loc[name].")
+    runs = table.dropna(subset=list(columns))
+    if runs.empty:
+        raise UsageError("No run finished, so there is nothing to draw.")
+    ax = axes_for(ax, runs.drop(columns="plan", errors="ignore").reset_index())
+    scale = bytes_axis(ax.yaxis, "Measured peak", runs["measured_bytes"].max())
+    for (name, run), look in zip(runs.iterrows(), looks_for(runs.index), strict=True):
+        peak, seconds, spread = run[list(columns)]
+        label = f"{name}" + f" ({run['status']})" * (run.get("status", "ok") != "ok")
+        ax.plot(seconds, peak / scale, look.marker, color=look.colour, ms=5, label=label)
+        ax.errorbar(seconds, peak / scale, xerr=spread / 2, ecolor=look.colour, lw=0.8, capsize=2)
+    ax.set(xlabel="Measured step (s): median, and the width of its range", ylim=(0, None))
+    ax.grid(axis="y")
+    legend(ax)
     return ax
 
 

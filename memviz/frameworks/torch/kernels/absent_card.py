@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 from torch.autograd import DeviceType
 
-from memviz.support.cards import USUAL_CARD, Card, card_named
+from memviz.support.cards import USUAL_CARD, Card, card_named, cards_named
 from memviz.support.errors import DeviceError
 from memviz.support.units import MIB
 
@@ -26,8 +26,9 @@ def card_for(gpu: str | None) -> Card:
     if gpu is not None or not torch.cuda.is_available():
         return card_named(gpu or USUAL_CARD)
     own = torch.cuda.get_device_properties()
-    name, sizes = own.name, (own.multi_processor_count, own.total_memory // MIB)
-    return Card(name, (name,), "", (own.major, own.minor), *sizes, source="")
+    alike = (cards_named(own.name) or cards_named(USUAL_CARD))[0]
+    sizes = own.multi_processor_count, alike.tflops, alike.gb_per_second, own.total_memory // MIB
+    return Card(own.name, (own.name,), "", (own.major, own.minor), *sizes, source="")
 
 
 @contextmanager

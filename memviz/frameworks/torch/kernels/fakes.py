@@ -170,6 +170,13 @@ def _reduced_in_place(operator: Any, *args: Any) -> Any:
     return loss if loss.numel() >= elements else loss.new_empty(elements).resize_(())
 
 
+_ASKS_FOR_OTHER_CTC = [
+    getattr(operator, overload)
+    for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss")
+    if (operator := getattr(aten, name, None)) is not None
+    for overload in operator.overloads()
+]
+"""cuDNN's takes only int32 labels on the host, and rows of one length."""
 KERNELS: dict[Any, Callable[..., Any]] = {
     aten.mkldnn_rnn_layer.default: _onednn_lstm,
     aten._cudnn_rnn.default: _cudnn_rnn,
@@ -191,6 +198,7 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten._ctc_loss.default, aten._ctc_loss.Tensor), _ctc_loss),
     aten._ctc_loss_backward.default: _ctc_loss_backward,
     aten._ctc_loss_backward.Tensor: _ctc_loss_backward,
+    **dict.fromkeys(_ASKS_FOR_OTHER_CTC, lambda *_: False),
     aten.clone.default: _clone,
 }
 

@@ -43,3 +43,10 @@ def flops_of(call: OperatorCall) -> int:
     looked_up = kind in ("embedding", "index", "index_select", "gather")
     operands = results if looked_up else [*results, *tensors_in(args[:1])]
     return int(max((each.numel() for each in operands), default=0))
+
+
+def is_causal(call: OperatorCall) -> bool:
+    if call.traits.kind != "attention":
+        return False
+    names = (each.name for each in call.operator._schema.arguments)
+    return bool((dict(zip(names, call.args, strict=False)) | call.kwargs).get("is_causal"))

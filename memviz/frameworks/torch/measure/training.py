@@ -16,6 +16,7 @@ from memviz.core.workload import Workload
 from memviz.frameworks.messages import as_clause
 from memviz.frameworks.recording import Site
 from memviz.frameworks.torch import planned, rehearsal
+from memviz.frameworks.torch.measure import checkpoints
 from memviz.frameworks.torch.measure.meters import peak_bytes, recorded
 from memviz.frameworks.torch.model.libraries import register_again
 from memviz.frameworks.torch.model.losses import checked_loss
@@ -63,7 +64,12 @@ class ModuleTrainer(Trainer):
         self._stand_ins = StandIns(step, step.size, real_on(self._device))
         self._until_exit = ExitStack()
         self._until_exit.enter_context(self._stand_ins.in_place())
-        self.model = planned.apply(step.module, plan) if plan.recomputed else step.module
+        if self.trial.code:
+            self.model = checkpoints.add_exported(step.module, self.trial.code)
+        elif plan.segments:
+            self.model = checkpoints.add_bare(step.module, plan, self.trial.policies)
+        else:
+            self.model = planned.apply(step.module, plan) if plan.recomputed else step.module
         self._weights = weights = [each for each in self.model.parameters() if each.requires_grad]
         narrow = (each for each in weights if workload.master_weights and each.itemsize < 4)
         self._masters = {weight: weight.float().detach() for weight in narrow}
@@ -128,7 +134,8 @@ class ModuleTrainer(Trainer):
             tensor.grad = None
 
     def _forward_and_backward(self, *, keep_output: bool = False) -> None:
-        with nullcontext() if self.trial.plan.recomputed else inner_plans_off():
+        is_applied = self.trial.plan.recomputed and not self.trial.plan.segments
+        with nullcontext() if is_applied else inner_plans_off():
             loss = self.forward(keep_output=keep_output)
         if self._workload.loop == LIGHTNING:
             self._clear_gradients()

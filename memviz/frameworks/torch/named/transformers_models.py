@@ -100,15 +100,15 @@ def parts_of(config: Any) -> Iterator[Any]:
 
 
 def _class(transformers: Any, config: Any, name: str) -> Any:
-    """A language model is trained with its language head, if the config names no other."""
+    """A language model is trained with its language head, if the config names no class."""
     named = str(next(iter(config.architectures or ()), ""))
     bare = transformers.MODEL_MAPPING.get(type(config), ())
     bare = list(bare) if isinstance(bare, tuple | list) else [bare]
     own = getattr(transformers, named, None)
     is_own = getattr(own, "config_class", None) in [*map(type, parts_of(config))]
-    if own in bare or not named or named.endswith("ForPreTraining"):
-        found = [*_language_models(transformers, config), *[own] * is_own, *bare]
-    elif is_own:
+    if not named:
+        found = [*_language_models(transformers, config), *bare]
+    elif is_own or own in bare:
         found = [own]
     elif _LANGUAGE_HEAD.search(named) or re.fullmatch("((?!For[A-Z]).)*Model", named):
         found = [*_language_models(transformers, config)]

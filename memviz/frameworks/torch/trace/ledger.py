@@ -10,7 +10,7 @@ from memviz.frameworks.sketch import Sketch, Value
 from memviz.frameworks.torch.export.exported import draws
 from memviz.frameworks.torch.growth.probes import Watch
 from memviz.frameworks.torch.kernels.card_scratch import Sketched, may_need_scratch
-from memviz.frameworks.torch.kernels.flops import flops_of
+from memviz.frameworks.torch.kernels.flops import flops_of, is_causal
 from memviz.frameworks.torch.kernels.kernel_probe import KernelCall
 from memviz.frameworks.torch.kernels.scratch import scratch_of
 from memviz.frameworks.torch.model.step import ModuleStep
@@ -70,7 +70,10 @@ class Ledger:
         """Return the new tensors: first those that replace `changed`, then those of `made`."""
         operator = Operator(name, call.traits.kind, (), (), key=key, pinned=pinned)
         operator = replace(
-            operator, flops=(0, flops_of(call)), draws=draws(call.operator, call.args)
+            operator,
+            flops=(0, flops_of(call)),
+            draws=draws(call.operator, call.args),
+            is_causal=is_causal(call),
         )
         for value in operands.read:
             self._readers[value].append(len(self))

@@ -29,6 +29,7 @@ from memviz.frameworks.torch.growth.probes import Watch
 from memviz.frameworks.torch.growth.sizes import Sizing
 from memviz.frameworks.torch.growth.thinning import Twins, pass_over
 from memviz.frameworks.torch.kernels import fakes
+from memviz.frameworks.torch.kernels.calibration import rates_here
 from memviz.frameworks.torch.kernels.card_kernels import kernels_of
 from memviz.frameworks.torch.model import fsdp
 from memviz.frameworks.torch.model.losses import checked_loss
@@ -99,7 +100,8 @@ def trace(workload: Workload) -> Graph:
     causes = (*seen.refusals(graph), *route.refusals)
     refusal = " ".join(f"memviz cannot predict {step.name}: {each}" for each in causes)
     doubts = *route.doubts, *seen.notes(graph), *graph.doubts
-    graph = replace(graph, refusal=refusal, doubts=doubts)
+    rates = None if is_cuda else rates_here()
+    graph = replace(graph, refusal=refusal, doubts=doubts, own_rates=rates)
     graph = graph if fixed or step.inputs.fixed_batch else with_batch_checked(graph, step)
     graph = _with_sharding(step, fixed_by_its_loss(graph, partial(whole, route.toss)))
     if callable(workload.optimizer) and graph.training:
