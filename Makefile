@@ -62,7 +62,7 @@ data: $(EVERYTHING)
 
 benchmarks: $(EVERYTHING)
 	sh tools/get-browser.sh $(BIN)
-	for name in start speed plans bounds explorer training gluon \
+	for name in start speed plans bounds explorer notebooks training gluon \
 			torch_tracing torch_hooks torch_accuracy torch_cards \
 			torch_recorded torch_timings torch_peers torch_scripts torch_architectures; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \

@@ -28,7 +28,7 @@ def execute(path: Path, folder: Path, *, reduced: bool = False, hidden: Iterable
     for cell in notebook.cells:
         if reduced and "reduced" in cell.metadata:
             cell.source += f"\n{cell.metadata.reduced}"
-    client = NotebookClient(notebook, timeout=900, record_timing=False, store_widget_state=False)
+    client = NotebookClient(notebook, timeout=900, store_widget_state=False)
     return client.execute(cwd=str(folder))
 
 
@@ -37,6 +37,7 @@ def make_static(notebook: Any) -> None:
     notebook.metadata.pop("language_info", None)
     for cell in notebook.cells:
         if cell.cell_type == "code":
+            cell.metadata.pop("execution", None)
             kept = [each for each in cell.outputs if not _is_progress(each)]
             for output in kept:
                 output.get("data", {}).pop(_WIDGET, None)

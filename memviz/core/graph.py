@@ -37,7 +37,6 @@ from memviz.support.units import device_kind
 
 _AS_GIVEN = {"loop", "eval_batch", "eval_samples"}
 _MASK_ALIGNMENT = 8
-_USUAL_FOR_MXNET = "V100-16GB"
 _WIDEST_COMMON_HEAD = 192
 """Past this, cards of one generation choose different kernels for attention."""
 
@@ -100,10 +99,9 @@ class Graph(Step):
     @property
     def rates(self) -> Rates:
         """Of the device for which its times are estimated."""
-        if self.own_rates or self.device == "cpu":
+        if self.own_rates or self.device != "cuda":
             return self.own_rates or USUAL_CPU
-        usual = USUAL_CARD if self.device else _USUAL_FOR_MXNET
-        return rates_of((cards_named(self.setup.gpu) or cards_named(usual))[0])
+        return rates_of((cards_named(self.setup.gpu) or cards_named(USUAL_CARD))[0])
 
     @property
     def timed(self) -> str:

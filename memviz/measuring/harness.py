@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan, as_plan
-from memviz.core.rates import USUAL_CPU, Rates, rates_of
+from memviz.core.rates import Rates, rates_of
 from memviz.core.setup import FRAMEWORK_TITLES
 from memviz.core.sharding import NONE
 from memviz.core.step import Timing
@@ -298,9 +298,8 @@ class Bench:
 
 
 def _rates(device: Device) -> Rates | None:
-    if not device.is_cuda:
-        return USUAL_CPU
-    return next(map(rates_of, [device.absent] if device.absent else cards_named(device.name)), None)
+    cards = [device.absent] if device.absent else cards_named(device.name) * device.is_cuda
+    return rates_of(cards[0]) if cards else None
 
 
 def _allowance(device: Device, graph: Graph) -> Allowance:

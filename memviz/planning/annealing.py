@@ -12,7 +12,7 @@ from memviz.planning.randomness import Generator, below, exponential
 from memviz.simulation.allocation import Memory, allocate
 from memviz.simulation.allocators.rules import Rules
 from memviz.simulation.program import Program
-from memviz.simulation.schedule import Schedule, build_schedule, recomputed_cost
+from memviz.simulation.schedule import Schedule, build_schedule
 from memviz.support.compiled import compiled, inlined
 from memviz.support.units import UNLIMITED
 
@@ -47,6 +47,8 @@ class Findings(NamedTuple):
 
 
 class Walker(NamedTuple):
+    costs: NDArray[np.float64]
+    """Of running each forward operator again. They sum to 1."""
     plan: Mask
     dice: Generator
     schedule: Schedule
@@ -80,7 +82,7 @@ def walk(
             if below(walker.dice, 4) == 0:
                 change(around, current, rival, candidate, walker.dice, goal.local_share)
             keep_unsafe(around, candidate)
-            changed, extra_cost = _difference(program, current, candidate)
+            changed, extra_cost = _difference(walker.costs, current, candidate)
             if changed and goal.price * (cost + extra_cost) + least_memory <= allowed:
                 break
         scores = _score(program, rules, goal, walker, allowed, least_pressure)
@@ -97,12 +99,12 @@ def _copy(source: Mask, target: Mask) -> None:
 
 
 @inlined
-def _difference(program: Program, current: Mask, candidate: Mask) -> tuple[bool, float]:
+def _difference(costs: NDArray[np.float64], current: Mask, candidate: Mask) -> tuple[bool, float]:
     changed, extra_cost = False, 0.0
     for operator in range(len(current)):
         if candidate[operator] != current[operator]:
             changed = True
-            extra_cost += program.costs[operator] * (1 if candidate[operator] else -1)
+            extra_cost += costs[operator] * (1 if candidate[operator] else -1)
     return changed, extra_cost
 
 
@@ -117,7 +119,9 @@ def _score(
 ) -> tuple[float, int, float, float]:
     """The energy, peak, pressure and cost of the schedule's plan. Past `allowed` it gives up."""
     steps = build_schedule(program.wiring, walker.schedule)
-    cost = recomputed_cost(program, walker.schedule)
+    cost = 0.0
+    for operator in range(len(walker.costs)):
+        cost += walker.costs[operator] * walker.schedule.twinned[operator]
     room = allowed - goal.price * cost - least_pressure - goal.slack_weight * goal.budget
     limit = goal.budget + int(min(max(room, 0.0), UNLIMITED // 2))
     peak, live, _ = allocate(program, walker.schedule, steps, rules, walker.memory, limit)

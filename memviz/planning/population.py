@@ -19,6 +19,7 @@ from memviz.planning.moves import Neighbourhood
 from memviz.planning.randomness import generator
 from memviz.simulation.allocation import Memory
 from memviz.simulation.allocators import ALLOCATORS
+from memviz.simulation.clock import costs
 from memviz.simulation.program import program
 from memviz.simulation.schedule import Schedule
 from memviz.support.units import UNLIMITED
@@ -65,6 +66,7 @@ class Population:
         self._around, self._grain = Neighbourhood.of(graph, allowed), _typical_bytes(graph)
         self._walkers = [
             Walker(
+                costs=costs(graph),
                 plan=np.zeros_like(allowed),
                 dice=generator(seed * 1024 + index),
                 schedule=Schedule.empty(self._program),
@@ -81,7 +83,7 @@ class Population:
         self._starts = self.unbeaten()
 
     def unbeaten(self) -> list[Found]:
-        """The plans that none beats on both counts, by rising recomputation."""
+        """The plans that none beats on both counts, by rising cost."""
         latest = [
             Found(int(peak), float(cost), plan)
             for walker in self._walkers

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from memviz.core.graph import Graph
 from memviz.core.step import remembered
 from memviz.core.topology import NOBODY, Integers, Mask, Topology
-from memviz.simulation.clock import costs
 
 Indices = NDArray[np.uint32]
 """Unsigned, so that compiled code need not allow for negative indices."""
@@ -63,13 +62,11 @@ class Sizes(NamedTuple):
 class Program(NamedTuple):
     wiring: Wiring
     sizes: Sizes
-    costs: NDArray[np.float64]
-    """What running each forward operator again costs, as a share of the forward pass."""
 
 
 @remembered
 def program(graph: Graph) -> Program:
-    return Program(_wiring(graph.topology), _sizes(graph), costs(graph))
+    return Program(_wiring(graph.topology), _sizes(graph))
 
 
 def flatten(lists: Sequence[Sequence[int]]) -> tuple[Indices, Indices]:

@@ -136,11 +136,3 @@ def _descend(wiring: Wiring, schedule: Schedule, depth: int, operator: int) -> i
     schedule.next_parent[operator] = wiring.parent_starts[operator]
     schedule.path[np.uint32(depth)] = operator
     return depth + 1
-
-
-@compiled
-def recomputed_cost(program: Program, schedule: Schedule) -> float:
-    total = 0.0
-    for operator in range(program.wiring.forward_count):
-        total += program.costs[operator] * schedule.twinned[operator]
-    return total

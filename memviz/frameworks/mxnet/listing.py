@@ -18,6 +18,7 @@ LOG_SETTINGS = {
 }
 
 _LOGGED = re.compile(r": (?:node \d+ \S+$|\t\t(in|out)put (\d+): (\S+) \((\d+) KB\))", re.M)
+_SHAPES = re.compile(r"put (\d+): (\S+) \(\d+ KB\)")
 _PRINTED = re.compile(r"^(?:Variable:(.*)|Op:(\S+), Name=(.*)|\tcdep\[\d+\]=(.*))$", re.M)
 
 
@@ -39,6 +40,8 @@ class Listing(NamedTuple):
     results: list[tuple[str, int]]
     """The node's name and the output's index: the model's outputs, then the gradients."""
     pool_mib: int
+    wiring: str
+    """As the engine prints it."""
 
 
 def read_listing(step: SymbolStep, batch: int) -> Listing:
@@ -70,7 +73,21 @@ def read_listing(step: SymbolStep, batch: int) -> Listing:
     if position + 1 != len(nodes):
         raise EngineError("MXNet did not log its memory plan as 1.9.1 does. Install mxnet==1.9.1.")
     results = re.findall(r"^\toutput\[\d+\]=(.*)\((\d+)\)$", printed, re.M)
-    return Listing(nodes, shapes, kibibytes, [(n, int(i)) for n, i in results], _pool_mib(printed))
+    named = [(name, int(index)) for name, index in results]
+    return Listing(nodes, shapes, kibibytes, named, _pool_mib(printed), _wiring(printed))
+
+
+def shapes_at(step: SymbolStep, batch: int, listing: Listing) -> dict[int, Shape]:
+    """Of the same entries at another batch. Most listings are word for word alike."""
+    executor, log = _bind(step, batch)
+    is_alike = _wiring(executor.debug_str()) == listing.wiring
+    if not is_alike and read_listing(step, batch).nodes != listing.nodes:
+        raise ModelError("its operators change with the batch")
+    return {int(entry): _parse_shape(shape) for entry, shape in dict(_SHAPES.findall(log)).items()}
+
+
+def _wiring(printed: str) -> str:
+    return printed[: printed.rindex(" MB allocated")].rstrip("0123456789")
 
 
 def engine_pool_mib(step: SymbolStep, batch: int) -> int:

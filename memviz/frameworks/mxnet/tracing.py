@@ -18,11 +18,12 @@ from memviz.frameworks.mxnet.dtypes import cast
 from memviz.frameworks.mxnet.flops import forward_flops
 from memviz.frameworks.mxnet.inputs import MOST_ELEMENTS, channels_hint
 from memviz.frameworks.mxnet.library import ENGINE_SETTINGS
-from memviz.frameworks.mxnet.listing import LOG_SETTINGS, engine_pool_mib, read_listing
+from memviz.frameworks.mxnet.listing import LOG_SETTINGS, engine_pool_mib, read_listing, shapes_at
 from memviz.frameworks.mxnet.network import Network, is_alias, position_of
 from memviz.frameworks.mxnet.portable import PortableSymbol
 from memviz.frameworks.mxnet.step import SymbolStep
 from memviz.frameworks.sketch import Sketch, Value, graph_from
+from memviz.support.collector import without_collecting
 from memviz.support.errors import ModelError, ShapeError, TrainingWarning, warn
 from memviz.support.units import ITEM_BYTES, MIB, Shape
 
@@ -50,9 +51,10 @@ def trace_all(workloads: Sequence[Workload], *, resizable: bool = True) -> Itera
 
     It takes half the time if the graphs need no other batch or dtype.
     """
-    from memviz.simulation.profile import simulate  # the child has no use for the compiler
+    from memviz.simulation.profile import Profile  # the child has no use for the compiler
 
-    sources = [PortableSymbol.of(each) for each in workloads]
+    with without_collecting():
+        sources = [PortableSymbol.of(each) for each in workloads]
     for traced in read_in_child(partial(_trace, resizable=resizable), sources):
         graph, batch, engine_mib, unsafe_marks = traced
         if unsafe_marks:
@@ -62,7 +64,9 @@ def trace_all(workloads: Sequence[Workload], *, resizable: bool = True) -> Itera
                 TrainingWarning,
             )
         for plan, theirs in engine_mib:
-            if (ours := simulate(graph, plan).engine_bytes // MIB) != theirs:
+            if (
+                ours := Profile(graph, plan, graph.allocator, staged=False).engine_bytes // MIB
+            ) != theirs:
                 raise ModelError(
                     f"For {graph.name} at batch {graph.batch}, memviz counts {ours:,} MiB and "
                     f"MXNet {theirs:,} MiB, so its figures would be wrong. An operator may reuse "
@@ -80,6 +84,7 @@ def read_in_child(
     return worker.stream(partial(map, read, sources), settings, timeout, shared=shared)
 
 
+@without_collecting()
 def _trace(source: PortableSymbol, *, resizable: bool = True) -> _Trace:
     own = SymbolStep.of(source)
     hint = channels_hint(own.network, own.inputs.shapes)
@@ -104,9 +109,8 @@ def _trace_step(own: SymbolStep, name: str, doubts: tuple[str, ...], resizable: 
     def sketch_at(other: int) -> Sketch:
         if other == batch:
             return _sketch(assembly, shapes, dtypes)
-        if (again := read_listing(step, other)).nodes != listing.nodes:
-            raise ModelError("its operators change with the batch")
-        return _sketch(assembly, [again.shapes.get(t, s) for t, s in enumerate(shapes)], dtypes)
+        resized = shapes_at(step, other, listing)
+        return _sketch(assembly, [resized.get(t, s) for t, s in enumerate(shapes)], dtypes)
 
     graph = graph_from(
         sketch_at,
@@ -173,6 +177,8 @@ def _dtypes(assembly: Assembly, resizable: bool) -> list[tuple[str, Precision]]:
         return network.infer_dtypes(variables, network.symbol_of(list(origins.values())))[1]
 
     def cast_to(precision: str) -> list[str | None]:
+        if {*own.values()} == {precision} == {"float32"}:
+            return list(own.values())
         try:
             return inferred(*cast(step.network, sorted(step.fed), step.dtypes, precision))
         except ModelError:

@@ -191,3 +191,11 @@ def share_fsdp_state(original: Any, twin: Any) -> None:
     from torch.distributed._composable_state import _insert_module_state
 
     _insert_module_state(twin, original._get_fsdp_state())
+
+
+def as_parameter(tensor: Any, learns: bool) -> Any:
+    """A fake one is only marked. `Parameter` would detach it first, through the fake mode."""
+    if type(tensor) is not FakeTensor or not tensor.is_floating_point():
+        return torch.nn.Parameter(tensor, learns)
+    tensor._is_param = True
+    return tensor

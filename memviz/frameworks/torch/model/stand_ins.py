@@ -83,7 +83,7 @@ class StandIns:
             made = self._make(_bare(fsdp.whole(tensor)), shape, dtype)
             learns = tensor.requires_grad and name not in self.step.frozen
             if role is Role.PARAMETER:
-                made = torch.nn.Parameter(made, learns)
+                made = private.as_parameter(made, learns)
             made.requires_grad_(learns and (tensor.is_leaf or role is Role.INPUT))
         self._know(tensor, made)
         self.entries.append((name, role, made))

@@ -111,8 +111,8 @@ class FakeStep(QuickMode):
             made = self._placed(real_on("cpu")(tensor, shape, dtype), torch.device(device))
             self._given.add(made.untyped_storage())
             return made
-        with self.mode:
-            return torch.empty_permuted(shape, tensor.dim_order(), dtype=dtype, device=self._device)
+        blank = torch.empty_permuted(shape, tensor.dim_order(), dtype=dtype, device="meta")
+        return FakeTensor(self.mode, blank, torch.device(self._device))
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
