@@ -25,7 +25,6 @@ heading(
     "Plain",
     "memonger",
     "memviz",
-    "Lower bound",
     "Search",
     "Recomputed in memonger's memory",
 )
@@ -36,13 +35,11 @@ for name in sys.argv[1:] or memonger:
         engine_mib(mv.apply(symbol, least, device="cpu"), inputs),
         mv.simulate(graph).peak_bytes >> 20,
     )
-    bound = mv.lower_bound(graph) >> 20
     row(
         name,
         plain,
         memonger[name],
         ours,
-        bound,
         f"{seconds:.0f} s",
         products_recomputed(graph, memonger[name]),
     )

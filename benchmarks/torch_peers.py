@@ -1,6 +1,7 @@
 """PyTorch's own ways to save memory, each beside memviz's plan for the same measured peak."""
 
 import copy
+import statistics
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
@@ -12,7 +13,7 @@ from torch._functorch import config as partitioner
 from torch.utils.checkpoint import checkpoint_sequential
 
 import memviz as mv
-from benchmarks.common import heading, interleaved, keep_freed_memory, row
+from benchmarks.common import heading, keep_freed_memory, row, timed
 from benchmarks.torch_subjects import Subject, gpt2, llama, resnet50, small_llama, unet, vit
 from benchmarks.torch_trackers import compare_trackers
 
@@ -51,10 +52,12 @@ def peers(subject: Subject) -> Iterator[tuple[str, Any]]:
         yield f"`checkpoint_sequential`, best count ({best.segments})", best
 
 
-def contests(subject: Subject, backend: str) -> Iterator[tuple[str, Entry | None, Entry]]:
+def contests(
+    subject: Subject, backend: str, effort: str
+) -> Iterator[tuple[str, Entry | None, Entry]]:
     """A peer, if there is one, and ours."""
     graph = subject.graph()
-    least = mv.search_plan(graph, progress=False)
+    least = mv.search_plan(graph, effort=effort, progress=False)
 
     def entry(model: Any, plan: mv.Plan | None = None) -> Entry:
         subject.step(model)  # it may have to compile
@@ -67,7 +70,7 @@ def contests(subject: Subject, backend: str) -> Iterator[tuple[str, Entry | None
     @cache
     def within(mib: float) -> mv.Plan:
         budget = max(int(mib * MIB), mv.simulate(graph, least).peak_bytes)
-        return mv.search_plan(graph, budget, start=[least], progress=False)
+        return mv.search_plan(graph, budget, effort, start=[least], progress=False)
 
     for name, peer in peers(subject):
         yield name, (theirs := entry(peer)), applied(within(round(theirs.peak / MIB, 1)))
@@ -77,7 +80,7 @@ def contests(subject: Subject, backend: str) -> Iterator[tuple[str, Entry | None
             theirs = entry(torch.compile(copy.deepcopy(subject.module), backend=backend))
         plan = mv.module_plan(graph)
         with suppress(mv.BudgetError):
-            plan = mv.module_plan(graph, budget=theirs.peak)
+            plan = mv.module_plan(graph, budget=theirs.peak, compiled=True)
         ours = torch.compile(subject.exported(graph, plan), backend=backend)
         yield f"Both compiled: budget {COMPILE_BUDGET}, and our export", theirs, entry(ours)
     yield "The least memory", None, applied(least)
@@ -87,13 +90,24 @@ def contests(subject: Subject, backend: str) -> Iterator[tuple[str, Entry | None
         yield f"Exported for {EXPORTED_SHARE:.0%} of the peak", None, entry(ours, plan)
 
 
-def compare(name: str, subject: Subject, backend: str, rounds: int) -> list[float]:
+def slowdowns_of(subject: Subject, models: list[Any], rounds: int) -> tuple[float, list[float]]:
+    """The machine's speed drifts, so each step is held against the two plain ones around it."""
+    plain, ratios = [timed(partial(subject.step, subject.module))[1]], [[] for _ in models]
+    for _ in range(rounds):
+        for pair in range(0, len(models), 2):
+            own = [timed(partial(subject.step, each))[1] for each in models[pair : pair + 2]]
+            plain.append(timed(partial(subject.step, subject.module))[1])
+            for found, seconds in zip(ratios[pair:], own, strict=False):
+                found.append(seconds / statistics.mean(plain[-2:]))
+    return statistics.median(plain), [statistics.median(each) - 1 for each in ratios]
+
+
+def compare(name: str, subject: Subject, backend: str, effort: str, rounds: int) -> list[float]:
     """Returns the error of each estimate."""
-    rows = list(contests(subject, backend))
+    rows = list(contests(subject, backend, effort))
     entries = {id(each): each for _, *both in rows for each in both if each}
-    models = [subject.module, *(each.model for each in entries.values())]
-    plain, *others = interleaved([partial(subject.step, each) for each in models], rounds)
-    slowdowns = {key: seconds / plain - 1 for key, seconds in zip(entries, others, strict=True)}
+    plain, measured = slowdowns_of(subject, [each.model for each in entries.values()], rounds)
+    slowdowns = dict(zip(entries, measured, strict=True))
 
     def cells(each: Entry | None) -> list[str]:
         return [f"{each.peak / MIB:,.1f}", f"{slowdowns[id(each)]:+z.0%}"] if each else ["", ""]
@@ -112,7 +126,8 @@ def main(
     ] = None,
     device: str = "cpu",
     backend: Annotated[str, typer.Option(help="Of torch.compile, or none.")] = "inductor",
-    rounds: int = 9,
+    effort: str = "quick",
+    rounds: int = 5,
 ) -> None:
     keep_freed_memory()
     subjects, errors = {each.__name__: each for each in (resnet50, gpt2, llama, vit, unet)}, []
@@ -120,7 +135,7 @@ def main(
         if name == "trackers":
             compare_trackers(small_llama, [(2, 128), (4, 512)])
         else:
-            errors += compare(name, subjects[name](device), backend, rounds)
+            errors += compare(name, subjects[name](device), backend, effort, rounds)
     close = sum(abs(each) <= TOLERANCE for each in errors)
     print(f"\n{close} of {len(errors)} estimates are within {100 * TOLERANCE:.0f} points.")
 

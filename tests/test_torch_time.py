@@ -60,6 +60,8 @@ def test_a_selective_export_is_chosen_only_where_it_is_quicker(share):
     budget = int(share * mv.simulate(graph).peak_bytes)
     free, whole = (mv.module_plan(graph, budget=budget, whole=each) for each in (False, True))
     assert mv.simulate(graph, free).seconds <= mv.simulate(graph, whole).seconds
+    fused = mv.module_plan(graph, budget=budget, compiled=True)
+    assert mv.simulate(graph, fused).recompute < mv.simulate(graph, whole).recompute
 
 
 def test_a_comparison_runs_pytorchs_own_checkpoints_and_the_users_plans(tmp_path):

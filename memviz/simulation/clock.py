@@ -16,13 +16,13 @@ from memviz.structure.calls import calls_of
 from memviz.structure.work import Seconds, kernel_seconds, weights_read
 
 # What a plan adds on the host, in the time of one plain operator. `benchmarks.torch_hooks` has it.
-_WATCHING = 5.5
+_WATCHING = 4.5
 """Each forward operator, under `apply`."""
-_RECIPE, _REPLAY = 5.0, 4.0
+_RECIPE, _REPLAY = 4.0, 3.0
 """One that it recomputes, in each of the passes."""
-_CHECKSUM = 5.0
+_CHECKSUM = 7.0
 """Of a weight, in each of the passes."""
-_CHECKPOINT, _STATE = 12.0, 25.0
+_CHECKPOINT, _STATE = 12.0, 40.0
 """Each call of one, in each of the passes; and what exported code adds to that."""
 _SAVING, _POLICY, _SAMPLING = 0.7, 3.5, 2.5
 """Each operator in each of its runs; more if it is selective; and more in exported code."""

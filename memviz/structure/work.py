@@ -34,6 +34,8 @@ _REDUCES = 4
 """An operand is taken for a part of a larger tensor, unless it is so many times the result."""
 _MOST_GRADIENTS = 2.5
 """Times the forward FLOPs. Attention makes three gradients, and they share some work."""
+_SETTING_UP = 12
+"""Each call of a convolution on the CPU, in the time of one small operator."""
 _TILE_ON_A_GPU, _TILE_ON_A_CPU = 128, 512
 """A causal attention skips only whole tiles of its scores."""
 
@@ -122,9 +124,9 @@ def kernel_seconds(graph: Graph) -> Seconds:
     by_bytes = dict.fromkeys(ARITHMETIC, Work.COPY) | {Work.CONVOLUTION: Work.LAYOUT}
     moving = np.array([rates.of(by_bytes.get(each, each)) for each in works])
     seconds = _flops(graph, operands) / arithmetic[is_narrow, operands.works]
-    return np.asarray(
-        seconds + _bytes_moved(graph, operands) / moving[operands.works] + rates.launch
-    )
+    seconds += _bytes_moved(graph, operands) / moving[operands.works]
+    is_convolution = operands.works == works.index(Work.CONVOLUTION)
+    return np.asarray(seconds + (rates.launch or _SETTING_UP * rates.python * is_convolution))
 
 
 @remembered

@@ -28,12 +28,16 @@ def module_plan(
     *,
     keep: Patterns = (),
     whole: bool = False,
+    compiled: bool = False,
 ) -> Plan:
     """Recompute each of these modules from its inputs; by default, the model's blocks.
 
     Within them, the matrix products, convolutions and attention that `keep` matches are kept. With
     a `budget` it is the quickest such plan that fits, or the quickest that recomputes modules
     `whole`. The figures are those of the exported checkpoints, unless a module cannot have one.
+
+    A model that will be `compiled` has no Python and fuses its small operators, so for that the
+    plan has the fewest FLOPs instead.
     """
     given, graph = graph, graph if budget is None else graph.as_budgeted
     tree, always_kept = ModuleTree(graph), graph.select(keep)
@@ -52,7 +56,7 @@ def module_plan(
             f"Recomputing whole modules reaches {budget_in_words(least)}, not "
             f"{format_size(limit)}. {advice[0]}"
         )
-    best = min(found, key=lambda each: (each.seconds, len(each.plan.kept)))
+    best = min(found, key=lambda e: (e.recompute if compiled else e.seconds, len(e.plan.kept)))
     return _with_shortfall(best if graph is given else simulate(given, best.plan))
 
 
