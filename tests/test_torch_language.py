@@ -245,7 +245,8 @@ def test_a_budget_keeps_products_within_blocks_and_is_met():
     graph = mv.trace(case.module, case.inputs)
     plain, flops = mv.simulate(graph).peak_bytes, products(case.module, case.inputs)
     for share in (0.9, 0.7, 0.55):
-        plan, whole = (mv.module_plan(graph, budget=share * plain, whole=w) for w in (False, True))
+        plan = mv.module_plan(graph, budget=share * plain, compiled=True)
+        whole = mv.module_plan(graph, budget=share * plain, whole=True)
         profile, model = mv.simulate(graph, plan), exported(case.module, graph, plan)
         assert profile.peak_bytes <= share * plain
         assert profile.peak_bytes == pytest.approx(case._replace(module=model).peak(), rel=0.01)

@@ -176,7 +176,8 @@ class OneByOne(nn.Sequential):
         self.axis = axis
 
     def forward(self, x):
-        return torch.stack([nn.Sequential.forward(self, each) for each in x.unbind(self.axis)])
+        parts = (x.select(self.axis, at) for at in range(x.shape[self.axis]))
+        return torch.stack([nn.Sequential.forward(self, each) for each in parts])
 
 
 @pytest.mark.parametrize("grow", ["batch", "length"])

@@ -8,10 +8,21 @@ function unitOf(bytes) {
   return [UNITS[power], 1024 ** power];
 }
 
+// A half goes to the even digit, as in Python, so that a size reads the same everywhere.
+const DECIMALS = [0, 1, 2].map(
+  (digits) =>
+    new Intl.NumberFormat("en-US", {
+      minimumFractionDigits: digits,
+      maximumFractionDigits: digits,
+      roundingMode: "halfEven",
+      useGrouping: false,
+    }),
+);
+
 function formatSize(bytes) {
   const [unit, scale] = unitOf(bytes);
   const value = bytes / scale;
-  return `${value.toFixed(scale === 1 ? 0 : value < 100 ? 2 : 1)} ${unit}`;
+  return `${DECIMALS[scale === 1 ? 0 : value < 100 ? 2 : 1].format(value)} ${unit}`;
 }
 
 function ticks(low, high, count, finest = 0) {

@@ -18,8 +18,8 @@ ATTENTION_KERNELS = ("math", "flash", "mem_efficient", "cudnn")
 """As `SDPBackend` numbers them."""
 _MOST_ELEMENTS = 1 << 31
 """Beyond that, kernels split their work."""
-_MOST_LENGTHS = 1 << 20
-"""A kernel may read a number for each row on the host, as CTC reads its lengths."""
+_MOST_ON_THE_HOST = 1 << 14
+"""There they take real memory and time: in a copy to the CPU, and as CTC reads its lengths."""
 _COARSE_RUNG, _FINE_RUNG = 16, 2**0.5
 _STRAIGHT_WITHIN = 0.02
 
@@ -188,10 +188,8 @@ def scratch_curve(growing: Growing) -> list[tuple[int, int]]:
     """
     call, first = growing.call, growing.call.first
     own, row = first.shape[0], first.elements // first.shape[0]
-    has_lengths = any(at and len(call.args[at].shape) == 1 for at in growing.positions)
-    most = max(
-        min(_MOST_ELEMENTS // row - 1, _MOST_LENGTHS if has_lengths else _MOST_ELEMENTS), 4 * own
-    )
+    is_on_host = "ctc" in call.operator or dict(call.kwargs).get("device") == torch.device("cpu")
+    most = max((_MOST_ON_THE_HOST if is_on_host else _MOST_ELEMENTS) // row - 1, 4 * own)
 
     def corners(rung: float, keep: int = 0) -> list[tuple[int, int]]:
         ladder = {min(max(round(own * rung**power), 1), most) for power in range(-64, 65)}
