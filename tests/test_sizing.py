@@ -70,3 +70,9 @@ def test_gaps_in_the_allocator_under_the_least_plan_do_not_end_the_search():
     near = mv.search_plan(graph, int(1.01 * least), "quick", progress=False)
     found = mv.fit(graph.at(batch=8), "T4", effort="quick", progress=False)
     assert found.planned_batch >= mv.fit(graph, "T4", plan=near).planned_batch >= 16
+
+
+def test_where_whole_blocks_fit_a_plan_does_too():
+    ways = mv.ways_out(mv.zoo.graph("torch:gpt2", batch=16), "T4")
+    assert ways["a checkpoint on every block"].fits
+    assert ways["a plan"].fits

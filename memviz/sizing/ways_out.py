@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from memviz import sources
+from memviz.core.graph import Graph
 from memviz.core.plan import Plan
 from memviz.core.run import Run
 from memviz.core.setup import TORCH, TRAINER
@@ -187,12 +188,24 @@ class _Trials:
         return [next(fitting) if least.fits else parts[-1]]
 
     def _with_plans(self, ways: list[Way]) -> list[Way]:
-        """The least recomputation that fits, or else the least memory."""
-        graph = self._traces.at(**changes.together(ways).options)
-        least = self._planned(ways, self._search(graph, effort="quick"))
-        if not least or not (verdict := self.verdict([*ways, *least])).fits:
-            return least
-        return self._planned(ways, relaxed(verdict, self._search)) or least
+        """The quickest plan that fits, or else the one that comes closest."""
+        graph, verdicts = self._traces.at(**changes.together(ways).options), []
+        for plan in self._small_plans(graph):
+            verdicts.append(verdict := self.verdict([*ways, *self._planned(ways, plan)]))
+            if verdict.fits:
+                return self._planned(ways, relaxed(verdict, self._search)) or self._planned(
+                    ways, plan
+                )
+            if verdict.passes_bytes > verdict.room:
+                break
+        return self._planned(ways, min(verdicts, key=lambda each: each.needed_bytes).profile.plan)
+
+    def _small_plans(self, graph: Graph) -> Iterator[Plan]:
+        """The least peak may leave gaps in the allocator that whole blocks do not."""
+        yield self._search(graph, effort="quick")
+        if graph.framework == TORCH and not self._keep:
+            with suppress(MemvizError):
+                yield module_plan(graph).as_applied()
 
     def _planned(self, ways: list[Way], plan: Plan) -> list[Way]:
         graph = self._traces.at(**changes.together(ways).options)
