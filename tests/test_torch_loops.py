@@ -254,3 +254,10 @@ def test_a_table_of_positions_that_is_resized_takes_what_is_predicted(mode):
     real = measured_peak(lambda: model(patches).sum().backward())
     assert real > 2 * model.places.nbytes
     assert mv.simulate(mv.trace(model, (patches,))).peak_bytes == pytest.approx(real, rel=0.02)
+
+
+def test_a_real_run_is_repeated_at_the_lengths_that_a_sweep_names():
+    model = nn.Sequential(nn.Embedding(9, 16), nn.Linear(16, 16))
+    short, long = ((torch.ones(2, length, dtype=torch.long),) for length in (8, 64))
+    table = mv.sweep.length(model, [64], inputs=short, real=True)
+    assert table["peak_bytes"][0] == mv.simulate(mv.trace(model, long, real=True)).peak_bytes

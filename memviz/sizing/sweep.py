@@ -162,7 +162,8 @@ def _traces(
 ) -> Traces:
     card, rest = None if capacity is None else Capacity.of(capacity).card, dict(options)
     inputs = rest.pop("inputs", None)
-    return Traces.of(trace_for(model, inputs, rest, plan=plan, card=card), model, inputs, rest)
+    graph = trace_for(model, inputs, rest, plan=plan, card=card)
+    return Traces.of(graph, model, inputs, rest, named=True)
 
 
 def _table(rows: Iterable[Row], capacity: Size | None = None) -> Table:

@@ -26,8 +26,16 @@ class Traces:
         self._made: dict[frozenset[Any], Graph | MemvizError] = {frozenset(): graph}
 
     @classmethod
-    def of(cls, graph: Graph, model: Any, inputs: Any, options: Mapping[str, Any]) -> "Traces":
-        """`graph` was traced from the other three."""
+    def of(
+        cls,
+        graph: Graph,
+        model: Any,
+        inputs: Any,
+        options: Mapping[str, Any],
+        *,
+        named: bool = False,
+    ) -> "Traces":
+        """`graph` was traced from the next three. A real run takes only sizes that were `named`."""
 
         @cache
         def opened() -> Workload:
@@ -40,7 +48,7 @@ class Traces:
 
         def retrace(changed: Mapping[str, Any]) -> Graph:
             workload, changed = opened(), dict(changed)
-            if changed.keys() & _SIZES and workload.real:
+            if changed.keys() & _SIZES and workload.real and not named:
                 raise NeedsTraceError("A real run at another size may not fit this machine.")
             if "batch" in changed and graph.fixed_batch and workload.batch_axis is None:
                 raise NeedsTraceError("An axis that does not grow may not be the batch.")
