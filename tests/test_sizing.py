@@ -76,3 +76,4 @@ def test_where_whole_blocks_fit_a_plan_does_too():
     ways = mv.ways_out(mv.zoo.graph("torch:gpt2", batch=16), "T4")
     assert ways["a checkpoint on every block"].fits
     assert ways["a plan"].fits
+    assert any("needs PyTorch" in each.problem for each in ways)

@@ -25,6 +25,11 @@ VARIANTS = ("lora", "quantize", "chunked_loss")
 """The options that change the model itself."""
 
 
+def _parse_fixed(names: Any) -> tuple[str, ...]:
+    given = names if isinstance(names, tuple | list | set) else [names]
+    return tuple(require_choice("size", each, ("batch", "length")) for each in given)
+
+
 def _parse_autocast(dtype: Any) -> str:
     """Empty where it is off, as it is in float32."""
     name = "" if dtype in (False, "", "none") else parse_precision(dtype)
@@ -244,6 +249,12 @@ class Workload:
         parse=_parse_autocast,
     )
     real = Option(False, "Trace a real run, where values matter.", "--real", only="torch")
+    fixed = Option[tuple[str, ...]](
+        (),
+        "Of batch and length, those that the graph need not change. The trace is then quicker.",
+        only="torch",
+        parse=_parse_fixed,
+    )
     eager_deletion = Option(
         True, "Without it, the executor frees nothing.", "--no-eager-deletion", only="paddle"
     )

@@ -94,13 +94,19 @@ class Traces:
             if name == "sides" or not self.graph.takes(**{name: each})
         )
 
+    def _spared(self, key: frozenset[Any]) -> dict[str, Any]:
+        """Under other options a model is only asked about smaller batches."""
+        if _are_sizes(key) or "sides" in dict(key):
+            return {}
+        return {"fixed": _SIZES if self.graph.batch == 1 else "length"}
+
     def _traced(self, key: frozenset[Any]) -> Graph:
         if key not in self._made:
             if self._retrace is None:
                 raise NeedsTraceError(UNTRACED)
             try:
                 with warnings.catch_warnings(action="ignore"):  # the first trace has given them
-                    self._made[key] = self._retrace(dict(key))
+                    self._made[key] = self._retrace(dict(key) | self._spared(key))
             except MemvizError as error:
                 self._made[key] = type(error)(*error.args)  # its frames would hold the model
         if isinstance(found := self._made[key], MemvizError):

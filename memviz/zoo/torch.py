@@ -5,6 +5,7 @@ from typing import Any
 
 from memviz.core.workload import Workload
 from memviz.frameworks import dispatch
+from memviz.frameworks.messages import imported
 
 _LLAMA_3_8B = {
     "model_type": "llama",
@@ -28,6 +29,7 @@ def llama(
     gpu: str | None = "A100-80GB",
 ) -> Workload:
     """Llama 3 8B in bfloat16, as transformers builds it, on whole rows of tokens."""
+    imported("torch", "PyTorch")
     building = importlib.import_module("memviz.frameworks.torch.named.building")
     config, inputs = _LLAMA_3_8B | {"num_hidden_layers": layers}, {"input_ids": (batch, length)}
     built = dispatch.varied(building.from_config(config, "", inputs).changed(lora=lora))
@@ -45,8 +47,7 @@ def gpt2(
     gpu: str | None = "T4",
 ) -> Workload:
     """GPT-2 without dropout or weights' values. On a `gpu` it runs under float16 autocast."""
-    importlib.import_module("memviz.frameworks.torch")  # which says how to install it
-    torch = importlib.import_module("torch")
+    torch = imported("torch", "PyTorch")
     nn, functional = torch.nn, torch.nn.functional
     module: Any = nn.Module
 

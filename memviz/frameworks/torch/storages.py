@@ -15,7 +15,7 @@ _ALIGNMENT = 64
 _LAYOUT_OF = torch.Tensor.layout.__get__
 """A fake tensor has a property of that name, which is slow."""
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_ORDINARY = {torch.Tensor, torch.nn.Parameter, FakeTensor}
 _is_wrapped = private.is_functorch_wrapped
 _new_tuple = tuple.__new__
 """Calling a NamedTuple's class takes twice as long."""
@@ -48,6 +48,8 @@ class Layout(NamedTuple):
 
 def dispatches_itself(kind: Any) -> bool:
     """Whether a subclass runs operators in its own way, on tensors that it holds."""
+    if kind in _ORDINARY:
+        return False
     return kind.__torch_dispatch__ is not _NO_DISPATCH and not issubclass(kind, FakeTensor)
 
 
@@ -80,6 +82,11 @@ def is_plain(tensor: Any) -> bool:
         and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
         and not _is_wrapped(tensor)
     )
+
+
+def is_on_card(tensor: Any) -> bool:
+    """A fake tensor's `is_cuda` goes through every dispatch mode."""
+    return bool(tensor.device.type == "cuda")
 
 
 def address_of(tensor: Any) -> int:

@@ -240,9 +240,13 @@ def _attributes(roots: Iterable[Any]) -> list[dict[str, Any]]:
     return [vars(each) for root in roots for each in root.modules()]
 
 
+_SIMPLE = {bool, int, float, str, set, type(None)}
+
+
 def tensors_of(*roots: Any) -> list[Any]:
     """Those in the attributes of these modules and of their submodules."""
-    found = reachable(_attributes(roots), through_objects=False)
+    values = (e for own in _attributes(roots) for e in own.values() if type(e) not in _SIMPLE)
+    found = reachable((e for e in values if not isinstance(e, dict) or e), through_objects=False)
     return [each for each in found if isinstance(each, torch.Tensor)]
 
 

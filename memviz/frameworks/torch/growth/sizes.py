@@ -13,6 +13,7 @@ from memviz.core.topology import Operator
 from memviz.frameworks.sketch import Sketch
 from memviz.frameworks.torch.growth.probes import Probes, Watch
 from memviz.frameworks.torch.growth.thinning import Twins, filled, twins_in
+from memviz.frameworks.torch.kernels.card_scratch import CardScratch
 from memviz.support.errors import ModelError
 
 ThinSketchAt = Callable[[Twins, int, int, Watch], Sketch]
@@ -30,12 +31,13 @@ class Sizing:
         here: Sketch,
         size: Point,
         fixed: tuple[str, str],
+        scratch: CardScratch | None,
         **fields: Any,
     ) -> None:
         """`here` is at `size`, where a length of 0 is none. `fixed` says why each cannot change."""
         self._sketch_at, (self._batch, self._length) = sketch_at, size
         (self._fixed_batch, self._fixed_length), self._fields = fixed, fields
-        self._wholes = {self._batch: here}
+        self._wholes, self._scratch = {self._batch: here}, scratch
 
     def graph(self, root: Any) -> Graph:
         is_fixed = self._fixed_batch and (self._fixed_length or not self._length)
@@ -61,14 +63,14 @@ class Sizing:
                 alone = self._probes(twins, 1)
             except ModelError:
                 return graph
-            if _serves(thin, alone.here):
+            if self._serves(thin, alone.here):
                 return graph
             return replace(graph, other=Variant.of(self._filled(twins, self._grown(alone, _ALONE))))
         try:
             reason = (thin := self._grown(self._probes(twins, 2), "")).fixed_batch
         except ModelError as error:
             reason = str(error).rstrip(".")
-        if not reason and _serves(thin, own.here):
+        if not reason and self._serves(thin, own.here):
             return filled(self._wholes[1], thin.resized(1), twins)
         graph = self._filled(twins, self._grown(own, reason or _ALONE))
         if reason:
@@ -90,16 +92,20 @@ class Sizing:
             return thin
         return filled(self._wholes.get(thin.batch) or self._whole({}, thin.batch), thin, twins)
 
+    def _serves(self, graph: Graph, alone: Sketch) -> bool:
+        """Whether at batch 1 it is that step, but for copies of labels and the like."""
+        own = _kinds(graph.operators, [graph.types[each.type].dtype for each in graph.tensors])
+        if own != _kinds(alone.operators, [each.dtype for each in alone.values]):
+            return False
+        try:
+            served = filled(alone, graph.resized(1), {})
+        except ModelError:
+            return False
+        if self._scratch:
+            return self._scratch.is_predicted(served, alone)
+        predicted = (tuple(n for n, _ in served.types[e.type].phases) for e in served.tensors)
+        return list(predicted) == [each.phases for each in alone.values]
 
-def _serves(graph: Graph, alone: Sketch) -> bool:
-    """Whether at batch 1 it is that step, but for copies of labels and the like."""
 
-    def kinds(operators: Sequence[Operator], dtypes: list[str]) -> list[str]:
-        kept = (e for e in operators if e.kind != "clone" or dtypes[e.outputs[0]] != "int64")
-        return [each.kind for each in kept]
-
-    own = kinds(graph.operators, [graph.types[each.type].dtype for each in graph.tensors])
-    with suppress(ModelError):
-        if own == kinds(alone.operators, [each.dtype for each in alone.values]):
-            return bool(filled(alone, graph.resized(1), {}))
-    return False
+def _kinds(operators: Sequence[Operator], dtypes: list[str]) -> list[str]:
+    return [e.kind for e in operators if e.kind != "clone" or dtypes[e.outputs[0]] != "int64"]

@@ -117,8 +117,8 @@ def _labels(operators: Iterable[Operator]) -> Iterator[tuple[tuple[str, object],
 
 
 def _size(each: Value | TensorType) -> object:
-    phases = tuple(n if isinstance(n, int) else n[0] for n in each.phases)
-    return phases or each.shape, each.dtype, each.precision
+    """Scratch follows no law exactly, and so goes by its name."""
+    return len(each.phases) or each.shape, each.dtype, each.precision
 
 
 def _numbered(labels: Iterable[tuple[str, object]]) -> Iterator[tuple[tuple[str, object], int]]:

@@ -17,6 +17,7 @@ from memviz.core.graph import Graph
 from memviz.core.step import Variant
 from memviz.core.tensor_types import TensorType
 from memviz.core.topology import NOBODY, Operator, Request, Tensor
+from memviz.frameworks.sketch import Sketch
 from memviz.frameworks.torch import quantized
 from memviz.frameworks.torch.kernels.card_kernels import CardKernels
 from memviz.frameworks.torch.kernels.kernel_probe import (
@@ -28,7 +29,7 @@ from memviz.frameworks.torch.kernels.kernel_probe import (
     scratch_curve,
 )
 from memviz.frameworks.torch.operators import OperatorCall, tensors_in
-from memviz.frameworks.torch.storages import is_plain
+from memviz.frameworks.torch.storages import is_on_card, is_plain
 from memviz.support.units import ITEM_BYTES, MOST_BYTES, Shape
 
 Place = tuple[str, str, int]
@@ -36,6 +37,8 @@ Place = tuple[str, str, int]
 
 _NEEDS_MUCH = re.compile("attention_backward|convolution.*|ctc_loss_backward|rnn.*|.*softmax.*|sum")
 """Where nothing can be rehearsed, these are taken to need as much again as their operands."""
+_NEGLIGIBLE_BYTES = 4096
+"""A scan over one row takes a little more than one over several."""
 
 
 class Sketched(NamedTuple):
@@ -49,7 +52,7 @@ def may_need_scratch(call: OperatorCall) -> bool:
     return (
         operator.namespace in ("aten", quantized.LIBRARY)
         and not (torch.Tag.pointwise in operator.tags or call.traits.reads_shape_only)
-        and any(isinstance(each, torch.Tensor) and each.is_cuda for each in call.args)
+        and any(isinstance(each, torch.Tensor) and is_on_card(each) for each in call.args)
         and all(map(is_plain, tensors))
     )
 
@@ -60,7 +63,7 @@ class CardScratch:
     def __init__(self, kernels: CardKernels) -> None:
         self._kernels = kernels
         self._calls: dict[Place, dict[object, KernelCall]] = defaultdict(dict)
-        """Those of every sketch, by their first output's shape and the phases of their scratch."""
+        """Those of every sketch, by their first output's shape and first operand's elements."""
 
     def nbytes(self, calls: list[tuple[str, KernelCall]]) -> list[int]:
         """Of the scratch of each call, which comes with its operator's kind."""
@@ -73,8 +76,20 @@ class CardScratch:
         places = _places(each.operator for each in sketched)
         for place, (_, shape, call), nbytes in zip(places, sketched, sizes, strict=True):
             found.append((nbytes // ITEM_BYTES[dtype], call.first.elements))
-            self._calls[place][shape, *found[-1]] = call
+            self._calls[place][shape, call.first.elements] = call
         return found
+
+    def is_predicted(self, graph: Graph, sketch: Sketch) -> bool:
+        """Whether a graph with the sketch's operators, once settled, has its scratch too."""
+        graph = self.settled(graph)
+        for own, read in zip(graph.operators, sketch.operators, strict=True):
+            real = sum(
+                ITEM_BYTES[value.dtype] * max(value.phases[: 1 if len(value.phases) == 2 else None])
+                for value in map(sketch.values.__getitem__, read.scratch)
+            )
+            if abs(sum(graph.nbytes[at] for at in own.scratch) - real) > _NEGLIGIBLE_BYTES:
+                return False
+        return True
 
     def settled(self, graph: Graph) -> Graph:
         other = graph.other and structs.replace(graph.other, **self._settled(graph.other))
@@ -90,7 +105,7 @@ class CardScratch:
         topology, operators = step.topology, list(step.topology.operators)
         types = [step.types[each.type] for each in topology.tensors]
         sizes = {
-            at: (types[each.outputs[0]].shape, *(length for length, _ in types[tensor].phases))
+            at: (types[each.outputs[0]].shape, types[tensor].phases[1][0])
             for at, each in enumerate(operators)
             for tensor in each.scratch
             if len(types[tensor].phases) == 2

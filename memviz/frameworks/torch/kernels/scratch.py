@@ -16,6 +16,7 @@ from memviz.frameworks.torch import private, quantized
 from memviz.frameworks.torch.kernels.composites import composite_scratch, is_composite
 from memviz.frameworks.torch.kernels.fakes import is_padded, lstm_gate_bytes
 from memviz.frameworks.torch.operators import OperatorCall, tensors_in
+from memviz.frameworks.torch.storages import is_on_card
 
 Phases = tuple[int, ...]
 
@@ -36,7 +37,7 @@ def scratch_of(call: OperatorCall) -> Phases:
         return ()
     if is_composite(call):
         return composite_scratch(call)
-    if first.is_cuda:
+    if is_on_card(first):
         return ()
     if rule := _CPU_RULES.get(call.traits.kind):
         return rule(call)
@@ -45,7 +46,7 @@ def scratch_of(call: OperatorCall) -> Phases:
 
 def is_unknown(call: OperatorCall) -> bool:
     """Whether the kernel may take much scratch, for which there is only a guess or no rule."""
-    is_on_a_card = any(each.is_cuda for each in tensors_in(call.args))
+    is_on_a_card = any(map(is_on_card, tensors_in(call.args)))
     known = ("aten", "prims", quantized.LIBRARY * is_on_a_card)
     is_foreign = call.operator.namespace not in known and not is_composite(call)
     return is_foreign or bool((_UNREHEARSED if is_on_a_card else _UNKNOWN).search(call.traits.kind))

@@ -37,6 +37,7 @@ class ModuleStep:
             )
         self.length = workload.length or self.inputs.length
         self.size = self.batch, self.length
+        self.fake_results: dict[object, Any] = {}
         self.weights = dict(self.module.named_parameters())
         if any(map(torch.nn.parameter.is_lazy, (*self.weights.values(), *self.module.buffers()))):
             raise ModelError(f"{self.name} has lazy layers. Run it once, so that they get shapes.")

@@ -29,6 +29,7 @@ from memviz.frameworks.torch.storages import (
     is_plain,
     packed_parts,
 )
+from memviz.frameworks.torch.trace.copies import FakeCopies
 from memviz.frameworks.torch.trace.finite import Finiteness
 from memviz.frameworks.torch.trace.shortcuts import Shortcuts
 from memviz.support.errors import ModelError
@@ -40,6 +41,9 @@ _MOST_TOKENS = 1 << 23
 _MOST_INPUT = 1 << 26
 """In an image whose values matter, or a waveform that gets a mask."""
 _LOOKUPS = {"embedding", "gather", "index", "index_select"}
+_ADD_IN_PLACE = torch.ops.aten.add_.Tensor
+"""With which gradients are summed."""
+_OWN_TYPES = (torch.Tensor, FakeTensor)
 NEEDS_VALUES = (private.NeedsAValue, private.NeedsValuesForAShape)
 
 
@@ -62,7 +66,9 @@ class FakeStep(QuickMode):
         self._with_scalars, self._given = False, WeakSet[Any]()
         """The storages of stand-ins."""
         self.mode = private.FakeTensorMode(allow_non_fake_inputs=True)
-        self._shortcuts, self._finiteness = Shortcuts(self.mode), Finiteness()
+        self._fake = private.FakeMaker(self.mode)
+        self._shortcuts, self._finiteness = Shortcuts(self._fake, step.fake_results), Finiteness()
+        self.copies = FakeCopies(self._fake, self._is_constant)
         self._device, self._values = step.device, WeakKeyDictionary[Any, Any]()
         """By a constant's storage, that of its values. None where they are the same."""
 
@@ -111,8 +117,9 @@ class FakeStep(QuickMode):
             made = self._placed(real_on("cpu")(tensor, shape, dtype), torch.device(device))
             self._given.add(made.untyped_storage())
             return made
-        blank = torch.empty_permuted(shape, tensor.dim_order(), dtype=dtype, device="meta")
-        return FakeTensor(self.mode, blank, torch.device(self._device))
+        order = [*range(tensor.ndim)] if tensor.ndim < 3 and tensor.is_contiguous() else None
+        blank = torch.empty_permuted(shape, order or tensor.dim_order(), dtype=dtype, device="meta")
+        return self._fake(blank, torch.device(self._device))
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -145,6 +152,8 @@ class FakeStep(QuickMode):
                 return results if truth is None or results.ndim else self._truth(truth, results)
             for target in filter(self._is_constant, overwritten(traits, args, kwargs)):
                 self._values.pop(target.untyped_storage())
+            if operator is _ADD_IN_PLACE and type(args[0]) is FakeTensor:
+                return self._shortcuts.call(operator, args, kwargs, tensors)
             return _in_place(operator, args, kwargs)
 
         on_card = next((each.device for each in tensors if each.is_cuda), None)
@@ -213,7 +222,7 @@ class FakeStep(QuickMode):
         return constant if storage is None else Layout.of(constant).over(storage)
 
     def _is_constant(self, tensor: Any) -> bool:
-        is_ours = type(tensor) in (torch.Tensor, FakeTensor) and is_plain(tensor)
+        is_ours = type(tensor) in _OWN_TYPES and is_plain(tensor)
         return is_ours and tensor.untyped_storage() in self._values
 
     def _may_have_values(self, traits: Traits, tensor: Any) -> bool:

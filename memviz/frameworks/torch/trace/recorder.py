@@ -8,7 +8,7 @@ when the model's own code lets go of it, and what backward reads is seen apart f
 import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,7 @@ from memviz.frameworks.torch.operators import OperatorCall, Traits, overwritten,
 from memviz.frameworks.torch.private import FakeTensor
 from memviz.frameworks.torch.storages import Layout, address_of, dispatches_itself, inner_tensors
 from memviz.frameworks.torch.trace.calls import CallLog
+from memviz.frameworks.torch.trace.copies import Copies
 from memviz.frameworks.torch.trace.doubts import Doubts
 from memviz.frameworks.torch.trace.foresight import Foresight
 from memviz.frameworks.torch.trace.ledger import Ledger, Operands
@@ -70,13 +71,17 @@ class _Ticket:
 
 
 class Recorder(QuickMode):
-    def __init__(self, root: Any, ledger: Ledger, kernels: Kernels, doubts: Doubts) -> None:
+    def __init__(
+        self, root: Any, ledger: Ledger, kernels: Kernels, doubts: Doubts, copies: Copies
+    ) -> None:
         """`root` holds its stand-ins. `kernels` replace operators whose fake results are wrong."""
         super().__init__()
         self.scope, self._ledger, self._kernels = Scope(root), ledger, kernels
+        self._copies = copies
         self._doubts, self._zeros = doubts, NOBODY
         """The address of what the last operator filled with zeros, if it did."""
-        self._leaves = {path for path, each in root.named_modules() if not [*each.children()]}
+        childless = (each for each in self.scope.modules if not [*each.children()])
+        self._leaves = {self.scope.paths[id(each)] for each in childless}
         self._cells: dict[int, _Cell] = {}
         self._watches: dict[int, Any] = {}
         self._originals: set[int] = set()
@@ -95,11 +100,11 @@ class Recorder(QuickMode):
         self.calls = CallLog(self.scope.paths, ledger, self._value_of, self.alive)
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, *, with_calls: bool) -> Iterator[None]:
         try:
             with (
                 self.scope.following(),
-                self.calls.following(),
+                self.calls.following() if with_calls else nullcontext(),
                 saving_through(Hooks(self._pack, self._unpack)),
                 watching_python(self._note_exposed, self._note_replaced),
                 self,
@@ -177,7 +182,9 @@ class Recorder(QuickMode):
             tensors = tensors_in((args, tuple(kwargs.values())))
             for tensor in tensors:
                 self._note_unseen_write(tensor)
-            if users_own := list(filter(self._is_users_own, tensors)):
+            if users_own := [
+                e for e in tensors if type(e) is not FakeTensor and self._is_users_own(e)
+            ]:
                 self._protect(users_own, OperatorCall(operator, traits, args, kwargs, None))
             if operator in _IN_PLACE_ON_ZEROS and address_of(args[0]) == self._zeros:
                 traits = operators.traits_of(operator := _IN_PLACE_ON_ZEROS[operator])
@@ -297,8 +304,8 @@ class Recorder(QuickMode):
         return cell
 
     def _note_unseen_write(self, tensor: Any) -> None:
-        cell = self._cell_of(tensor)
-        if cell and self._ledger.in_forward and operators.left_custom_function(tensor):
+        is_unseen = self._ledger.in_forward and operators.left_custom_function(tensor)
+        if is_unseen and (cell := self._cell_of(tensor)):
             self._ledger.pin(cell.value, "gives a tensor that a custom function may write to")
             self._foresight.note_custom_function(cell.value)
 
@@ -312,9 +319,7 @@ class Recorder(QuickMode):
                 return _Ticket(None, tensor.detach())
             if (copy := cell.copies.get((cell.value, tensor.dtype))) is None:
                 length = tensor.untyped_storage().nbytes() // tensor.element_size()
-                flat = Layout.of(tensor).flagged(tensor.detach())  # flags undo themselves
-                copy = flat.as_strided((length,), (1,), 0).clone()
-                cell.copies[cell.value, tensor.dtype] = copy
+                copy = cell.copies[cell.value, tensor.dtype] = self._copies.flat(tensor, length)
             ticket = _Ticket(cell, copy, Layout.of(tensor))
             ticket.original = None if is_output(tensor) else weakref.ref(tensor)
         if self.in_loss:
@@ -328,10 +333,7 @@ class Recorder(QuickMode):
         if ticket.cell is None or ticket.layout is None:
             return ticket.content
         with self._pause():
-            layout = ticket.layout
-            tensor = layout.flagged(
-                ticket.content.as_strided(layout.shape, layout.strides, layout.offset)
-            )
+            tensor = self._copies.view(ticket.content, ticket.layout)
         if self._ledger.in_forward:
             self._foresight.note_unpacked(ticket.cell.value)
             self.calls.forbid_around(ticket.cell.value, "is differentiated within the step")

@@ -15,6 +15,8 @@ from memviz.frameworks.torch.storages import Layout, is_plain
 _VALUES = (int, float, bool, str, type(None), torch.dtype, torch.device)
 _OPTIONS = (torch.layout, torch.memory_format)
 _SIMPLE = frozenset(_VALUES + _OPTIONS)
+_ITS_FIRST = object()
+"""Stands for the result of an operator that works in place."""
 
 
 class _Fresh(NamedTuple):
@@ -32,12 +34,12 @@ class _UnknownError(Exception):
 
 
 class Shortcuts:
-    def __init__(self, mode: Any) -> None:
-        self._mode = mode
-        self._known: dict[object, Any] = {}
+    def __init__(self, fake: private.FakeMaker, known: dict[object, Any]) -> None:
+        """What is `known` holds no tensor, and so serves every sketch of a step."""
+        self._fake, self._known = fake, known
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any], tensors: list[Any]) -> Any:
-        """`tensors` are those among the arguments. The operator must change none of them."""
+        """`tensors` are those among the arguments. The operator must change no layout."""
         try:
             call = _described(args), _described(tuple(kwargs.items())) if kwargs else ()
         except _UnknownError:
@@ -49,18 +51,23 @@ class Shortcuts:
         results = operator(*args, **kwargs)
         with suppress(_UnknownError):
             addresses = [each.untyped_storage()._cdata for each in tensors]
-            self._known[key] = _recipe(results, tensors, addresses, set())
+            is_first = bool(tensors) and results is tensors[0]
+            self._known[key] = (
+                _ITS_FIRST if is_first else _recipe(results, tensors, addresses, set())
+            )
         return results
 
     def _made(self, recipe: Any, tensors: list[Any]) -> Any:
         if type(recipe) is _Fresh:
             (dtype, _, shape, strides, _, _), device = recipe
             blank = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-            return FakeTensor(self._mode, blank, device)
+            return self._fake(blank, device)
+        if recipe is _ITS_FIRST:
+            return tensors[0]
         if type(recipe) is _View:
             source = tensors[recipe.source]
             blank = recipe.layout.over(source.untyped_storage())
-            return FakeTensor(self._mode, blank, source.fake_device)
+            return self._fake(blank, source.fake_device)
         return recipe and type(recipe)(self._made(each, tensors) for each in recipe)
 
 

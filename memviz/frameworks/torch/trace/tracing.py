@@ -43,6 +43,7 @@ from memviz.frameworks.torch.trace.backward import Backward, noting_wishes
 from memviz.frameworks.torch.trace.batch_axis import step_of
 from memviz.frameworks.torch.trace.computed import ComputedStep
 from memviz.frameworks.torch.trace.constants import NEEDS_VALUES, FakeStep
+from memviz.frameworks.torch.trace.copies import Copies
 from memviz.frameworks.torch.trace.doubts import Doubts, fixed_by_its_loss, with_batch_checked
 from memviz.frameworks.torch.trace.draws import Route, costliest
 from memviz.frameworks.torch.trace.ledger import Ledger
@@ -73,7 +74,8 @@ def trace(workload: Workload) -> Graph:
         kernels_of(step.card).wake()
         if release_of(torch.__version__) not in CHECKED:
             warn(unchecked(torch.__version__), MismatchWarning)
-    fixed = "it was traced from a real run" * workload.real
+    fixed_batch, fixed_length = (_why_fixed(workload, each) for each in ("batch", "length"))
+    fixed_batch = fixed_batch or step.inputs.fixed_batch
 
     def whole(toss: bool | None, size: Point = step.size) -> Sketch:
         return _sketch(step, watchers, toss, {}, *size, lambda *_: None)
@@ -87,7 +89,8 @@ def trace(workload: Workload) -> Graph:
         partial(_sketch, step, watchers, route.toss),
         here,
         step.size,
-        (fixed or step.inputs.fixed_batch, fixed),
+        (fixed_batch, fixed_length),
+        step.scratch if is_cuda else None,
         name=step.name,
         framework="torch",
         dtype=step.dtype,
@@ -102,7 +105,7 @@ def trace(workload: Workload) -> Graph:
     doubts = *route.doubts, *seen.notes(graph), *graph.doubts
     rates = None if is_cuda else rates_here()
     graph = replace(graph, refusal=refusal, doubts=doubts, own_rates=rates)
-    graph = graph if fixed or step.inputs.fixed_batch else with_batch_checked(graph, step)
+    graph = graph if fixed_batch else with_batch_checked(graph, step)
     graph = _with_sharding(step, fixed_by_its_loss(graph, partial(whole, route.toss)))
     if callable(workload.optimizer) and graph.training:
         name, traced, said = _updates(step, graph, workload.optimizer)
@@ -116,11 +119,17 @@ def trace(workload: Workload) -> Graph:
     return graph
 
 
+def _why_fixed(workload: Workload, size: str) -> str:
+    if workload.real:
+        return "it was traced from a real run"
+    return f"it was traced with fixed={size!r}" * (size in workload.fixed)
+
+
 def _with_evaluation(graph: Graph, workload: Workload) -> Graph:
     if not workload.training:
         raise UsageError("An evaluation goes with training. For inference alone, give batch=.")
     batch = workload.eval_batch or graph.batch
-    unused = dict.fromkeys(("eval_batch", "eval_samples", "optimizer", "accumulate"))
+    unused = dict.fromkeys(("eval_batch", "eval_samples", "optimizer", "accumulate", "fixed"))
     evaluation = trace(workload.changed(training=False, batch=batch, **unused))
     setup = structs.replace(graph.setup, eval_batch=batch)
     return replace(
@@ -234,14 +243,14 @@ def _record(
 
     with stand_ins.in_place(), noting_wishes():
         pass_over(step.module, twins)
-        recorder = Recorder(
-            step.module, ledger, fakes.KERNELS | quantized.kernels() if fake else {}, doubts
-        )
+        kernels = fakes.KERNELS | quantized.kernels() if fake else {}
+        copies = fake.copies if fake and not step.workload.real else Copies()
+        recorder = Recorder(step.module, ledger, kernels, doubts, copies)
         backward = Backward(recorder, accumulate=step.workload.accumulate)
         for entry in stand_ins.entries:
             recorder.declare(*entry)
         stand_ins.on_entry = recorder.declare
-        with fake.running() if fake else nullcontext(), recorder.recording():
+        with fake.running() if fake else nullcontext(), recorder.recording(with_calls=not twins):
             loss = stand_ins.loss(model)
             if not len(ledger):
                 raise ModelError(f"{step.name} computes nothing from these inputs.")
