@@ -19,6 +19,7 @@ check: lint
 
 test: $(EVERYTHING) lint
 	sh tools/get-browser.sh $(BIN)
+	$(BIN)/python -m compileall -q memviz tests  # for the children, where Python writes no bytecode
 	$(BIN)/pytest -n 2 --dist loadgroup
 	$(MAKE) -j 2 -O test-standin
 

@@ -1,44 +1,35 @@
 """Real training under three plans: memory and time, predicted against measured."""
 
+import statistics
 import sys
 
 import memviz as mv
 from benchmarks.common import heading, row
+from memviz.measuring.harness import Bench
 
-BATCHES = {"resnet-50": 8, "aognet-cifar": 64}
+BATCHES = {"resnet-50": 8, "aognet-cifar": 32}
+ROUNDS = 7
 
 for name in sys.argv[1:] or BATCHES:
-    batch = BATCHES[name]
-    graph = mv.zoo.graph(name, batch=batch)
-    plain = mv.simulate(graph).peak_bytes
+    bench = Bench(name, None, None, batch=BATCHES[name], steps=2, calibrate=True, progress=False)
+    estimated, plain = bench.graph, mv.simulate(bench.graph).peak_bytes
     plans = {
-        f"{share:.0%} of plain": mv.search_plan(graph, int(share * plain), "quick")
+        f"{share:.0%} of plain": mv.search_plan(estimated, int(share * plain), "quick")
         for share in (0.6, 0.35)
     }
-    plans["least"] = mv.search_plan(graph, effort="quick")
-    results = mv.measure_each(name, plans=plans, batch=batch, calibrate=True, progress=False)
-    first = results["least"]
+    plans = {"plain": mv.Plan(), **plans, "least": mv.search_plan(estimated, effort="quick")}
+    runs = {label: each.planned for label, each in bench.compare(plans)}
+    times = bench.step_times(plans.values(), ROUNDS)
     heading(
-        f"{name}, batch {batch}, on {first.device} ({first.device_name})",
-        *(
-            "Predicted",
-            "Measured",
-            "Workspace",
-            "Process",
-            "Step",
-            "Extra time predicted",
-            "measured",
-        ),
+        f"{name}, batch {estimated.batch}, on {bench.trial.device.name}",
+        *("Predicted", "Measured", "Workspace", "Process", "Step"),
+        *("Extra time", "Estimated", "Calibrated"),
     )
-    for label, run in {
-        "plain": first.plain,
-        **{each: results[each].planned for each in plans},
-    }.items():
+    for label, run in runs.items():
         sizes = (run.predicted_bytes, run.measured_bytes, run.workspace_bytes, run.process_bytes)
-        step = f"{run.step_seconds:.2f} s (spread {run.spread_seconds:.2f})"
-        extra = (
-            (f"{run.predicted_slowdown:.0%}", f"{results[label].slowdown:.0%}")
-            if label in plans
-            else ("", "")
-        )
+        own = times[plans[label]]
+        ratios = [each / base for each, base in zip(own, times[mv.Plan()], strict=True)]
+        guesses = (mv.simulate(each, plans[label]).slowdown for each in (estimated, bench.graph))
+        extra = (f"{each:+z.0%}" for each in (statistics.median(ratios) - 1, *guesses))
+        step = f"{statistics.median(own):.2f} s"
         row(label, *(f"{size / 2**20:,.1f}" for size in sizes), step, *extra)

@@ -17,7 +17,7 @@ from memviz.support.units import MIB, Shape
 _EFFORTS: dict[int, str | search.Effort] = {
     60: "thorough",
     12: "normal",
-    6: search.Effort(24_000, pairs=4, rounds=8, rungs=32),  # about as long as the original takes
+    6: search.Effort(12_000, pairs=4, rounds=8, rungs=32),  # no longer than the original takes
 }
 """By the fewest trials that ask for each."""
 

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import memviz as mv
+from memviz.planning.modules.peers import peer_plans
 from memviz.structure import work
 
 
@@ -65,17 +66,55 @@ def test_a_selective_export_is_chosen_only_where_it_is_quicker(share):
 
 
 def test_a_comparison_runs_pytorchs_own_checkpoints_and_the_users_plans(tmp_path):
-    case = blocks().insert(0, nn.Linear(8, 64)), (torch.randn(2048, 8),)
+    model = blocks().insert(0, nn.Linear(8, 64))
+    model[1].append(nn.BatchNorm1d(64))
+    case = model, (torch.randn(2048, 8),)
     own = mv.module_plan(mv.trace(*case), "[12]")
     table = mv.compare(case, "quick", plans={"mine": own}, measure=True, steps=2, device="cpu")
     names = ["no checkpoints", "every block", "checkpoint_sequential", "selective", "mine"]
     assert list(table.index) == [*names, "memviz, at every block's peak", "memviz"]
     assert table["measured_bytes"].tolist() == pytest.approx(table["peak_bytes"].tolist(), rel=0.02)
     assert table.loc[names, "measured_bytes"].is_unique
-    assert set(table["status"]) == {"ok"}
+    assert list(table["status"]) == ["ok", *["differs"] * 3, *["ok"] * 3]
+    assert "selective: PyTorch's own checkpoints update moving statistics" in table.assumed
     assert (table["spread_seconds"] > 0).all()
     ax = mv.plot.comparison(table)
-    assert [each.get_text() for each in ax.get_legend().texts] == list(table.index)
+    labels = [each.get_text() for each in ax.get_legend().texts]
+    assert labels == [n + " (differs)" * (e != "ok") for n, e in table["status"].items()]
     mv.plot.save(ax, tmp_path / "comparison.pdf", width="one")
     with pytest.raises(mv.UsageError, match="'selective' names a row already"):
         mv.compare(case, "quick", plans={"selective": own})
+
+
+def test_checkpoint_sequential_takes_in_the_stem():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.wide, self.norm, self.narrow = (
+                nn.Linear(8, 2048),
+                nn.BatchNorm1d(2048),
+                nn.Linear(2048, 64),
+            )
+            self.blocks = blocks()
+
+        def forward(self, x):
+            return self.blocks(self.narrow(self.norm(self.wide(x))))
+
+    net, x = Net(), torch.randn(2048, 8)
+    graph = mv.trace(net, (x,), keep_output=False)
+    plan = peer_plans(graph)["checkpoint_sequential"]
+    assert plan.segments[0][:3] == ("wide", "norm", "narrow")
+
+
+def test_blocks_whose_results_are_also_read_later_are_no_sequence():
+    class Pyramid(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.low, self.high = blocks(3), blocks(3)
+
+        def forward(self, x):
+            return (low := self.low(x)) * self.high(low)
+
+    plans = peer_plans(mv.trace(Pyramid(), (torch.ones(64, 64),)))
+    assert "every block" in plans
+    assert "checkpoint_sequential" not in plans

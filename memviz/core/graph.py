@@ -1,4 +1,4 @@
-"""`Graph`: a step under a Setup, and what a plan means on it."""
+"""`Graph`: a step under a Setup, and the same step at other sizes or under another."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -13,23 +13,22 @@ from memviz.core import rewiring
 from memviz.core import sharding as shards
 from memviz.core.faults import setup_fault, step_fault
 from memviz.core.formats import open_record, save_record
-from memviz.core.plan import Plan, Setting, as_plan, unaccompanied, unsafe_to_recompute
+from memviz.core.plan import Plan, Setting, as_plan
 from memviz.core.rates import USUAL_CPU, Rates, rates_of
-from memviz.core.setup import PLAIN, TORCH, Setup
+from memviz.core.recomputing import Recomputable
+from memviz.core.setup import TORCH
 from memviz.core.sharding import FSDP, NONE
-from memviz.core.step import Step, Timing
+from memviz.core.step import Timing
 from memviz.core.storage import Storage
 from memviz.core.topology import Mask, Topology
 from memviz.core.workload import OPTIONS, choices_among, parse_options, stated_among
 from memviz.support.cards import USUAL_CARD, card_named, cards_named
 from memviz.support.errors import (
-    DepartureWarning,
     FileError,
     NeedsTraceError,
     PlanError,
     ShapeError,
     UsageError,
-    warn,
 )
 from memviz.support.files import FilePath, read_json
 from memviz.support.patterns import Patterns, as_patterns, select
@@ -42,10 +41,9 @@ _WIDEST_COMMON_HEAD = 192
 
 
 @dataclass(frozen=True, repr=False)
-class Graph(Step):
+class Graph(Recomputable):
     """The forward and backward operators of one step, and the training around them."""
 
-    setup: Setup = PLAIN
     chosen: dict[str, Any] = field(default_factory=dict, compare=False)
     """The sizes and the parts of the Setup that the user has stated. Its plans carry them."""
     example: str = field(default="", compare=False)
@@ -245,50 +243,6 @@ class Graph(Step):
         """The model's own plan: what it recomputes as it is."""
         return Plan(self.own_plan, self.topology.fingerprint, "as it is")
 
-    def select(self, patterns: Patterns) -> Mask:
-        """The forward operators whose name or kind matches a pattern."""
-        names = [(operator.name, operator.kind) for operator in self.topology.forward]
-        chosen = np.zeros(len(names), dtype=np.bool_)
-        chosen[select(names, patterns, "layer or operator")] = True
-        return chosen
-
-    @cached_property
-    def recomputable(self) -> Mask:
-        """Whether each forward operator may run again. One is kept if its copies cost as much."""
-        allowed = self.topology.recomputable.copy()
-        operators, tensors, signs = rewiring.copy_terms(self.topology)
-        saving = np.zeros(len(allowed), dtype=np.int64)
-        np.add.at(saving, operators, signs * self.nbytes[tensors])
-        allowed[operators] &= saving[operators] > 0
-        allowed[self._between_shards] = False
-        return allowed
-
-    @property
-    def _between_shards(self) -> list[int]:
-        return (
-            rewiring.for_blocks(shards.crossing_operators, self.topology, self.blocks)
-            if self.sharding == FSDP
-            else []
-        )
-
-    def why_kept(self, position: int) -> str:
-        """For a forward operator that a plan names in vain, worded to follow "it"."""
-        operator = self.operators[position]
-        if position in self._between_shards:
-            return "passes between sharded modules, which have their weights only in their turn"
-        if operator.copies and self.topology.recomputable[position] > self.recomputable[position]:
-            return "would need a copy of what it reads from outside the step, which is no smaller"
-        return operator.pinned or operator.caveat
-
-    def safe_part(self, recomputed: Mask) -> Mask:
-        """These forward operators, bar any that must not run twice, or not without others."""
-        return self._accompanied(recomputed & self.recomputable)
-
-    def _accompanied(self, recomputed: Mask) -> Mask:
-        if companions := self.topology.companions:
-            recomputed[list(unaccompanied(np.flatnonzero(recomputed).tolist(), companions))] = False
-        return recomputed
-
     def plan_for(self, recomputed: Mask, strategy: str = "") -> Plan:
         """The plan that recomputes these forward operators, bar any that must not run twice."""
         topology, checkpoints = self.topology, None
@@ -306,40 +260,7 @@ class Graph(Step):
         plan = as_plan(plan)
         plan.check(self.topology.fingerprint, plan.recomputed)
         graph = self.as_planned(plan)
-        return graph.plan_for(graph._named(plan.recomputed), plan.strategy)
-
-    def _named(self, keys: frozenset[str]) -> Mask:
-        return np.fromiter(map(keys.__contains__, self.topology.keys), np.bool_)
-
-    def mask(self, plan: Plan | FilePath) -> Mask:
-        """For each forward operator, whether the plan recomputes it. One with a caveat is kept."""
-        plan, topology = as_plan(plan), self.topology
-        departure = plan.departure_from(topology.fingerprint, topology.key_set)
-        if departure and plan.recomputed:
-            return self._mask_from_another_run(plan, departure)
-        mask = self._named(plan.recomputed)
-        plan.check(topology.fingerprint, topology.key_set)
-        for position in np.flatnonzero(mask & ~self.recomputable):
-            if not (operator := self.operators[position]).pinned:
-                mask[position] = False
-            elif operator.key not in self.own_plan:
-                raise unsafe_to_recompute(operator.name, operator.pinned)
-        return self._accompanied(mask)
-
-    def _mask_from_another_run(self, plan: Plan, departure: str) -> Mask:
-        """`apply` would recompute an operator with a caveat too, from copies of unknown size."""
-        said = (
-            f"The plan was made for another run of {self.name} (another device, dtype, autocast "
-            f"or mode): this one {departure}."
-        )
-        named = self._named(plan.replayed) & [not each.pinned for each in self.topology.forward]
-        if (named != self.safe_part(named)).any():
-            raise PlanError(
-                f"{said} What it takes here cannot be predicted. Plan this graph itself, or use "
-                "`graph.adopt(plan)`."
-            )
-        warn(f"{said} Operators that the plan does not name are kept.", DepartureWarning)
-        return named
+        return graph.plan_for(graph.named(plan.recomputed), plan.strategy)
 
     def save(self, path: FilePath) -> None:
         """Write the graph as JSON, gzipped if the name ends in `.gz`."""

@@ -5,12 +5,13 @@ Exported code includes this file, which therefore imports only Python's own libr
 
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
+_CONTAINERS = (dict, OrderedDict, list, set)
 _DEEPEST = 6
 _LONGEST = 1000
 """A longer container is data, and is not looked into."""
@@ -29,7 +30,8 @@ def walk(roots: Iterable[Any], parts: Callable[[Any], Iterable[Any]], depth: int
     for _ in range(depth):
         new = {id(each): each for each in level if id(each) not in found}
         found |= new
-        level = [part for each in new.values() for part in parts(each)]
+        filled = (each for each in new.values() if type(each) not in _CONTAINERS or each)
+        level = [part for each in filled for part in parts(each)]
     return list(found.values())
 
 
@@ -78,9 +80,16 @@ def noted(
     """
     numpy = sys.modules.get("numpy")  # it has no state unless someone has imported it
     generators = (random, numpy.random) if numpy else (random,)
-    steps = [step for each in (*generators, *things) if (step := _noted(each, held, numpy))]
+    empty, steps = list[Any](), []
+    for each in (*generators, *things):
+        if type(each) in _CONTAINERS and not each:  # as most of a module's are
+            empty.append(each)
+        elif step := _noted(each, held, numpy):
+            steps.append(step)
 
     def put_back() -> None:
+        for each in filter(None, empty):
+            each.clear()
         for step in steps:
             step()
 

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,9 @@ COMPARED = {
     "statistics": "the statistic {}",
 }
 """What a run leaves to be held against another run's, and how one of its arrays is called."""
+
+KEEPING_FREED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+"""glibc then caches as a GPU's allocator does. Else page faults add up to a tenth, at random."""
 
 POOL, STEP, WORKSPACE = "pool", "step", "workspace"
 """Parts of a run. `peak_bytes` is the pool where there is one, and else the step."""
@@ -70,10 +73,13 @@ class Observation:
 class Trainer(ABC):
     """A framework's part in a real run. It is made here, and works in a fresh process."""
 
+    preloaded: tuple[str, ...] = ()
+    """Modules that one process may import for all runs, each of which is then a fork of it."""
+
     def __init__(
         self, trial: Trial, environment: Mapping[str, str], explain: worker.Explain
     ) -> None:
-        self.trial, self._environment, self._explain = trial, environment, explain
+        self.trial, self._environment, self._explain = trial, dict(environment), explain
 
     @abstractmethod
     def prepare(self) -> None:
@@ -91,6 +97,10 @@ class Trainer(ABC):
     def observe(self) -> Observation:
         """After the timed steps, read the framework's own counter. It may train some more."""
 
+    def follow(self, trial: Trial) -> None:
+        """Go on under that trial's plan."""
+        self.trial = trial
+
     def compared(self) -> Mapping[str, Iterable[tuple[str, Any]]]:
         """Named arrays for each kind of `COMPARED`. Names may repeat, and None is no array."""
         return {}
@@ -100,8 +110,29 @@ class Trainer(ABC):
         device = self.trial.device  # a card is read now, before the model arrives on it
         return self.in_child(partial(self._train, held_bytes(device) if device.is_cuda else None))
 
+    def in_turns(self, trials: Sequence[Trial]) -> Generator[float, None, None]:
+        """Yield the seconds of one step under each plan, round after round, the warmup's too.
+
+        One process runs them all, since a machine's speed drifts from one run to the next.
+        """
+        job, timeout = partial(self._take_turns, trials), len(trials) * self.trial.timeout
+        return worker.stream(job, self._environment | KEEPING_FREED, timeout, self._explain)
+
     def in_child(self, job: Callable[[], Iterable[T]]) -> Generator[T, None, None]:
-        return worker.stream(job, self._environment, self.trial.timeout, self._explain)
+        settings = self._environment, self.trial.timeout, self._explain
+        return worker.stream(job, *settings, preloaded=self.preloaded)
+
+    def _take_turns(self, trials: Sequence[Trial]) -> Iterator[float]:
+        self.prepare()
+        self.allocate()
+        for trial in [*trials] * (self.trial.warmup + self.trial.steps):
+            self.follow(trial)
+            yield self._timed_step()
+
+    def _timed_step(self) -> float:
+        start = time.perf_counter()
+        self.step()
+        return time.perf_counter() - start
 
     def _train(self, idle: int | None) -> Iterator[Observation | None]:
         trial, times = self.trial, []
@@ -109,9 +140,7 @@ class Trainer(ABC):
         idle = idle if trial.device.is_cuda else held_bytes(trial.device)
         self.allocate()
         for _ in range(trial.warmup + trial.steps):
-            start = time.perf_counter()
-            self.step()
-            times.append(time.perf_counter() - start)
+            times.append(self._timed_step())
             yield None
         if trial.device.is_stand_in and (log := standin.log()):  # no clock, and no values
             log.require_known_calls()

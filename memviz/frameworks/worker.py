@@ -16,10 +16,11 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from typing import IO, Any, TypeVar
+from importlib import import_module, invalidate_caches
+from typing import IO, Any, NamedTuple, TypeVar
 
 import cloudpickle
 import psutil
@@ -157,6 +158,31 @@ class _Child:
             raise answer[1]
 
 
+class _Fork(NamedTuple):
+    preloaded: tuple[str, ...]
+    environment: dict[str, str]
+    folder: str
+
+    def is_the_copy(self) -> bool:
+        """In the original this returns once the copy has ended, and ends as it did if it failed."""
+        for name in self.preloaded:
+            import_module(name)
+        gc.freeze()
+        if not (copy := os.fork()):
+            own = {"TMPDIR": os.environ["TMPDIR"]}
+            os.environ.clear()
+            os.environ.update(self.environment | own)
+            os.chdir(self.folder)
+            sys.path[:] = self.environment["PYTHONPATH"].split(os.pathsep)
+            invalidate_caches()
+            return True
+        if (status := os.waitstatus_to_exitcode(os.waitpid(copy, 0)[1])) < 0:
+            signal.raise_signal(-status)
+        if status:
+            os._exit(status)
+        return False
+
+
 _idle: dict[object, _Child] = {}
 """By the process and the environment that each was started for."""
 
@@ -168,25 +194,29 @@ def stream(
     explain: Explain = _as_it_is,
     *,
     shared: bool = False,
+    preloaded: Sequence[str] = (),
 ) -> Generator[T, None, None]:
     """Run `job` in a fresh process, and yield what it yields.
 
     A `shared` job runs none of the user's code, so its process may serve the next such job too.
+    With `preloaded` modules, the fresh process is a fork of one that has only imported those.
     """
     try:
-        request = pickle.dumps((cloudpickle.dumps(job), explain))
+        sent = cloudpickle.dumps(job)
     except (pickle.PicklingError, TypeError, ValueError) as error:
         raise ModelError(f"The workload cannot be sent to a child process: {error}.") from None
     search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     whole = {**os.environ, **environment, "PYTHONPATH": search_path}
-    purpose = os.getpid(), frozenset(environment.items())
-    child = _idle.pop(purpose, None) if shared else None
+    fork = _Fork(tuple(preloaded), whole, os.getcwd()) if preloaded else None
+    request, is_reused = pickle.dumps((sent, explain, fork)), shared or bool(preloaded)
+    purpose = os.getpid(), frozenset(environment.items()), *preloaded
+    child = _idle.pop(purpose, None) if is_reused else None
     child = child if child and child.is_alive() else _Child(whole)
     try:
         with (_watcher.get() or Cancellable())._over(child._process):
             yield from child.answers(request, timeout)
     finally:
-        if shared and child.is_sound:
+        if is_reused and child.is_sound:
             _idle[purpose] = child
             for oldest in list(_idle)[:-_MOST_IDLE_CHILDREN]:
                 _idle.pop(oldest, None)
@@ -227,7 +257,7 @@ def _serve() -> None:
         answers.write(pickle.dumps((kind, content)))
         answers.flush()
 
-    requests: queue.SimpleQueue[tuple[bytes, Explain]] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[tuple[bytes, Explain, _Fork | None]] = queue.SimpleQueue()
 
     def listen() -> None:
         with suppress(EOFError, pickle.UnpicklingError):
@@ -236,7 +266,9 @@ def _serve() -> None:
         _kill_family(os.getpid())  # the parent has gone
 
     threading.Thread(target=listen, daemon=True).start()
-    for job, explain in iter(requests.get, None):
+    for job, explain, fork in iter(requests.get, None):
+        if fork and not fork.is_the_copy():
+            continue
         try:
             for item in pickle.loads(job)():
                 send("item", item)
@@ -250,3 +282,5 @@ def _serve() -> None:
             send("error", failure)
         except SystemExit:
             os._exit(1)  # engines can hang in their destructors
+        if fork:
+            os._exit(0)

@@ -1,6 +1,7 @@
 """`compare`: the usual strategies beside ours, predicted or also run, on one model or several."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -9,7 +10,7 @@ from memviz.core.graph import Graph
 from memviz.core.plan import Plan, as_plan
 from memviz.core.setup import TORCH
 from memviz.measuring.harness import Bench
-from memviz.measuring.measurement import Measurement
+from memviz.measuring.measurement import Measurement, Training
 from memviz.models import graph_of, several, trace_for
 from memviz.planning.frontier import classic_profiles, profile_table
 from memviz.planning.modules.peers import EVERY_BLOCK, peer_plans
@@ -19,6 +20,7 @@ from memviz.sources import as_pair
 from memviz.support.errors import UsageError
 from memviz.support.files import FilePath
 from memviz.support.table import Table
+from memviz.support.units import parse_count
 
 AT_THE_SAME_PEAK = f"{STRATEGY}, at every block's peak"
 _TIMED_STEPS = 5
@@ -48,11 +50,10 @@ def compare(
     model, inputs = as_pair(graph)
     inputs = options.pop("inputs", inputs)
     if measure:
-        bench = Bench(
-            model, inputs, None, **{"steps": _TIMED_STEPS, "progress": progress} | options
-        )
+        steps = parse_count(options.pop("steps", _TIMED_STEPS), "steps")
+        bench = Bench(model, inputs, None, steps=1, progress=progress, **options)
         profiles = _profiles(bench.graph, plans or {}, effort, progress)
-        return _with_runs(_table(profiles), profiles, bench)
+        return _with_runs(_table(profiles), profiles, bench, steps)
     own = trace_for(model, inputs, options) if options or inputs is not None else graph_of(model)
     return _table(_profiles(own, plans or {}, effort, progress))
 
@@ -83,7 +84,7 @@ def _table(profiles: dict[str, Profile]) -> Table:
     return Table(table.set_axis(list(profiles)).rename_axis("strategy")).assuming(table.assumed)
 
 
-def _with_runs(table: Table, profiles: dict[str, Profile], bench: Bench) -> Table:
+def _with_runs(table: Table, profiles: dict[str, Profile], bench: Bench, steps: int) -> Table:
     """Another allocator than the framework's cannot be run, and nor can a what-if plan."""
     graph = bench.graph
     plans = {
@@ -92,16 +93,48 @@ def _with_runs(table: Table, profiles: dict[str, Profile], bench: Bench) -> Tabl
         if each.allocator == graph.allocator and not (graph.what_if and each.plan.recomputed)
     }
     results = dict(bench.compare(plans, as_checkpoints=True))
-    runs = pd.DataFrame.from_dict({n: _figures(each) for n, each in results.items()}, "index")
     first = next(iter(results.values()))
     said = [f"{first.origin.capitalize()} on {first.device_name}."]
     if not first.planned.rehearsed:
+        results = _timed_in_turns(results, bench, steps)
         said[0] += (
-            f" A time is the median of {bench.trial.steps} steps, and its spread their range."
+            f" A time is the median of {steps} steps, taken in turns, and its spread their range."
         )
-    said += [f"{name}: {each.problem}" for name, each in results.items() if each.problem]
+    said += _problems(results)
+    runs = pd.DataFrame.from_dict({n: _figures(each) for n, each in results.items()}, "index")
     joined = table.drop(columns=["live_bytes", "total_bytes", "plan"]).join(runs)
     return Table(joined.assign(plan=table["plan"])).assuming(*table.assumed.splitlines(), *said)
+
+
+def _timed_in_turns(
+    results: dict[str, Measurement], bench: Bench, steps: int
+) -> dict[str, Measurement]:
+    runs = (run for each in results.values() for run in (each.plain, each.planned))
+    plans = [run.plan for run in runs if run.status == "ok"]
+    times = bench.step_times(plans, steps) if plans else {}
+
+    def timed(run: Training) -> Training:
+        return replace(run, step_times=tuple(times.get(run.plan, ())))
+
+    return {
+        name: replace(each, plain=timed(each.plain), planned=timed(each.planned))
+        for name, each in results.items()
+    }
+
+
+def _problems(results: Mapping[str, Measurement]) -> Iterator[str]:
+    counting_twice = []
+    for name, each in results.items():
+        is_in_statistics = replace(each, statistics_error=0.0).status == "ok"
+        if each.problem and each.planned.plan.is_bare and is_in_statistics:
+            counting_twice.append(name)
+        elif each.problem:
+            yield f"{name}: {each.problem}"
+    if counting_twice:
+        yield (
+            f"{', '.join(counting_twice)}: PyTorch's own checkpoints update moving statistics "
+            "a second time, so those differ. The loss and the gradients are the same."
+        )
 
 
 def _figures(result: Measurement) -> dict[str, Any]:

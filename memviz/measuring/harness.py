@@ -1,10 +1,11 @@
 """`measure`: train with and without a plan, each in a fresh process, and compare."""
 
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -17,7 +18,7 @@ from memviz.core.sharding import NONE
 from memviz.core.step import Timing
 from memviz.core.workload import OPTIONS
 from memviz.frameworks import dispatch
-from memviz.frameworks.trial import POOL, STEP, Trial
+from memviz.frameworks.trial import POOL, STEP, Observation, Trial
 from memviz.frameworks.worker import OutOfMemoryError, WorkerCrashError, WorkerTimeoutError
 from memviz.measuring.differences import differences, first_not_finite
 from memviz.measuring.measurement import Measurement, Status, Training
@@ -216,6 +217,26 @@ class Bench:
                         result = self._compared(result, folder, plain_folder, bar)
                 yield name, result
 
+    def step_times(self, plans: Iterable[Plan], steps: int) -> dict[Plan, list[float]]:
+        """Of so many steps under each of these plans, which take turns."""
+        times: dict[Plan, list[float]] = {plan: [] for plan in plans}
+        trials = [replace(self._trial_of(plan), steps=steps) for plan in times]
+        total = len(trials) * (self.trial.warmup + steps)
+        with (
+            progress_bar("Timing", total, "step", show=self.progress) as bar,
+            closing(self.framework.trainer(self.workload, trials[0]).in_turns(trials)) as timed,
+        ):
+            for seconds, own in zip(timed, cycle(times.values())):
+                own.append(seconds)
+                bar.update()
+        return {plan: own[self.trial.warmup :] for plan, own in times.items()}
+
+    def _trial_of(self, plan: Plan) -> Trial:
+        trial = replace(self.trial, plan=plan)
+        if plan.is_bare:
+            return replace(trial, policies=ModuleTree(self.graph).policies(plan))
+        return replace(trial, code=to_checkpoint_code(self.graph, plan)) if plan.segments else trial
+
     def _require_its_setting(self, plan: Plan) -> None:
         own, theirs = self.graph, self.graph.as_planned(plan)
         carried = plan.setting.carried(own.chosen, own.example)
@@ -253,15 +274,13 @@ class Bench:
         )
         if refusal := self.refusal(plan):
             return replace(run, status="refused", problem=refusal), {}
+        seen = Observation({}, {})
         try:
-            trial = replace(self.trial, plan=plan, folder=folder)
-            if plan.is_bare:
-                trial = replace(trial, policies=ModuleTree(self.graph).policies(plan))
-            elif plan.segments:
-                trial = replace(trial, code=to_checkpoint_code(self.graph, plan))
+            trial = replace(self._trial_of(plan), folder=folder)
             with closing(self.framework.trainer(self.workload, trial).run()) as events:
-                while (seen := next(events)) is None:
-                    bar.update()
+                for event in events:
+                    seen = event or seen
+                    bar.update(event is None)
         except EngineError as error:
             return replace(run, status=_status(error), problem=str(error)), {}
         run = replace(

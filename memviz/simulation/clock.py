@@ -122,7 +122,7 @@ def checkpointed_seconds(graph: Graph, plan: Plan, operators: Integers, is_rerun
     """As `applied_seconds`, for a plan of modules."""
     times, is_checked = _times(graph), not plan.is_bare
     kernels, host = times.kernels[operators], np.ones(len(operators))
-    kept = np.fromiter(map(plan.kept.__contains__, graph.topology.keys), np.bool_)
+    kept = graph.named(plan.kept)
     second_runs = np.full(graph.topology.forward_count, len(operators) - 1)
     second_runs[operators[is_rerun]] = np.flatnonzero(is_rerun)
     for call in (each for segment in plan.segments for each in calls_of(graph, segment)):

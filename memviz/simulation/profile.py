@@ -75,9 +75,7 @@ class Profile:
         """Unless it is `staged`, its timelines name no stages, which saves most of their time."""
         require_choice("allocator", allocator, ALLOCATORS)
         recomputed, self.given = graph.mask(plan), graph
-        checkpoints = None
-        if plan.segments:
-            checkpoints = Checkpoints(graph, plan.segments, plan.kept, bare=plan.is_bare)
+        checkpoints = Checkpoints.of(graph, plan) if plan.segments else None
         graph = checkpoints.graph if checkpoints else graph
         self._staged = staged
         self.graph, self.plan, self.allocator = graph, plan, allocator

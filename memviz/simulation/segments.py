@@ -6,6 +6,7 @@ its buffers, until its backward pass ends. A selective policy keeps the results 
 which the second run then takes up in their turn.
 """
 
+import copy
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,8 @@ import msgspec
 import numpy as np
 
 from memviz.core.graph import Graph
+from memviz.core.plan import Plan
+from memviz.core.step import remembered
 from memviz.core.tensor_types import TensorType
 from memviz.core.topology import NOBODY, Integers, ModuleCall, Role, Tensor, Topology
 from memviz.simulation.allocation import Memory, allocate
@@ -82,6 +85,11 @@ def _outer_first(call: ModuleCall) -> tuple[int, int]:
     return call.start, -call.stop
 
 
+@remembered
+def _latest(_: Topology) -> dict[object, "Checkpoints"]:
+    return {}
+
+
 class Checkpoints:
     """Some segments of a graph. `graph` becomes the same with the copies that they hold."""
 
@@ -98,17 +106,29 @@ class Checkpoints:
         }
         self._kept = {at for at, key in enumerate(graph.topology.keys) if key in kept}
         self._copies: dict[ModuleCall, tuple[int, ...]] = {}
+        self._state_types: list[TensorType] = []
         self.graph = self._with_copies(graph)
         self._plain = self._as_steps(
             (at, (at, [*each.reads, *each.holds])) for at, each in enumerate(graph.operators)
         )
         self._changes: dict[tuple[ModuleCall, frozenset[int]], _Steps] = {}
 
+    @classmethod
+    def of(cls, graph: Graph, plan: Plan) -> "Checkpoints":
+        """A sweep asks for the same ones at many sizes, so the latest are remembered."""
+        latest, key = _latest(graph.topology), (plan.segments, plan.kept, plan.is_bare)
+        if (known := latest.get(key)) is None:
+            latest.clear()
+            known = latest[key] = cls(graph, plan.segments, plan.kept, bare=plan.is_bare)
+        resized, types = copy.copy(known), (*graph.types, *known._state_types)
+        resized.graph = replace(graph, topology=known.graph.topology, types=types)
+        return resized
+
     def _with_copies(self, graph: Graph) -> Graph:
         """Each call's first operator makes them: of its state, then of its inputs."""
-        operators, tensors, types = list(graph.operators), list(graph.tensors), list(graph.types)
+        operators, tensors, types = list(graph.operators), list(graph.tensors), self._state_types
         for call in sorted(chain(*self._calls.values()), key=_outer_first):
-            copies = [("its state", len(types))]
+            copies = [("its state", len(graph.types) + len(types))]
             copies += [(tensors[each].name, tensors[each].type) for each in call.copied_inputs]
             types.append(TensorType((max(call.state_bytes, 1),), (0,), "uint8", "fixed"))
             made = self._copies[call] = tuple(range(len(tensors), len(tensors) + len(copies)))
@@ -116,7 +136,7 @@ class Checkpoints:
             first = operators[call.start]
             operators[call.start] = msgspec.structs.replace(first, copies=first.copies + made)
         topology = replace(graph.topology, operators=tuple(operators), tensors=tuple(tensors))
-        return replace(graph, topology=topology, types=tuple(types))
+        return replace(graph, topology=topology, types=(*graph.types, *types))
 
     def scheduled(self, empty: Schedule) -> tuple[Schedule, int]:
         """The schedule, and how many steps it has."""

@@ -153,10 +153,10 @@ class Fit:
         return Table(Table(rows).set_index("devices"))
 
     def __repr__(self) -> str:
-        return "\n".join([*self._sentences(), repr(self.bill())])
+        return "\n".join([*self._sentences, repr(self.bill())])
 
     def _repr_html_(self) -> str:
-        text, table = escape("\n".join(self._sentences())), self.bill().worded_html()
+        text, table = escape("\n".join(self._sentences)), self.bill().worded_html()
         return f'<p class="tex2jax_ignore" style="white-space: pre-wrap">{text}</p>{table}'
 
     @property
@@ -167,6 +167,7 @@ class Fit:
     def _is_spread(self) -> bool:
         return self.grow == CARDS or self.graph.sharding != NONE
 
+    @cached_property
     def _sentences(self) -> list[str]:
         graph, capacity, profile, axis = self.graph, self.capacity, self.profile, self._axis
         plain, planned = self._furthest

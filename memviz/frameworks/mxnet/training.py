@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from memviz.core.plan import Plan
 from memviz.core.workload import Workload
 from memviz.frameworks.mxnet.inputs import is_label
 from memviz.frameworks.mxnet.library import ENGINE_SETTINGS, error_text, import_mxnet
@@ -35,6 +36,7 @@ class SymbolTrainer(Trainer):
         self._head_gradients: list[Any] = []
         self._losses: list[Any] = []
         self.executor: Any = None
+        self._executors: dict[Plan, Any] = {}
 
     def prepare(self) -> None:
         mx, trial, workload = import_mxnet(), self.trial, self._source.settings
@@ -71,6 +73,16 @@ class SymbolTrainer(Trainer):
         self._bind()
         self._head_bytes = meter.growth()  # all that binding allocates: the pool waits for its use
         self._allocated["inputs"] += self._head_bytes
+
+    def follow(self, trial: Trial) -> None:
+        """Each plan has an executor, and all share the first one's pool."""
+        self._executors.setdefault(self.trial.plan, self.executor)
+        if trial.plan not in self._executors:
+            step, first = SymbolStep.of(self._source), next(iter(self._executors.values()))
+            self._executors[trial.plan] = step.under(trial.plan).bind(
+                self._context, self._arrays, self._gradients, first
+            )
+        self.trial, self.executor = trial, self._executors[trial.plan]
 
     def step(self) -> None:
         outputs = self.executor.forward(is_train=bool(self._gradients))

@@ -35,7 +35,7 @@ class Blocks:
     ) -> None:
         self._graph, self._tree, self._always_kept = graph, tree, always_kept
         self.segments, self._is_exportable = segments, not any(map(tree.hazard, segments))
-        self._tried: list[tuple[int, Depths]] = []
+        self._tried: dict[tuple[tuple[Segment, int], ...], int] = {}
 
     @cached_property
     def keepable(self) -> dict[Segment, list[int]]:
@@ -56,7 +56,7 @@ class Blocks:
     @property
     def least(self) -> Plan:
         """Of the plans that have been tried, the one with the lowest peak."""
-        return self._plan(min(self._tried, key=lambda each: each[0])[1])
+        return self._plan(dict(min(self._tried, key=self._tried.__getitem__)))
 
     def plan_keeping(self, segments: Iterable[Segment], kept: list[int]) -> Plan:
         graph, segments = self._graph, tuple(segments)
@@ -114,11 +114,13 @@ class Blocks:
         return self.plan_keeping(depths, self._kept(depths))
 
     def _peak(self, depths: Depths) -> int:
+        if (key := tuple(depths.items())) in self._tried:
+            return self._tried[key]
         if self._is_exportable:
             peak = self._checkpoints.peak_with(depths, self._kept(depths))
         else:
             peak = simulate(self._graph, self._plan(depths)).peak_bytes
-        self._tried.append((peak, depths))
+        self._tried[key] = peak
         return peak
 
     @cached_property

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product, starmap
 
 from memviz.core.graph import Graph
 from memviz.core.plan import Plan
@@ -39,13 +39,19 @@ def peer_plans(graph: Graph) -> dict[str, Plan]:
 def _sequential(
     graph: Graph, tree: ModuleTree, blocks: Sequence[Segment]
 ) -> Iterator[list[Segment]]:
-    """For each count of even segments up to twice the root. The last has no checkpoint."""
-    calls = [call for each in blocks for call in calls_of(graph, each)]
-    is_chain = all(one.stop == next_one.start for one, next_one in pairwise(calls))
-    if len(calls) != len(blocks) or not is_chain or not all(each.in_sequence for each in calls):
+    """For each count of even segments up to twice the root, with the stem and without.
+
+    The last segment has no checkpoint.
+    """
+    in_sequence = all(call.in_sequence for each in blocks for call in calls_of(graph, each))
+    if not in_sequence or not all(starmap(tree.hands_on, pairwise(blocks))):
         return
-    for count in range(2, min(2 * math.isqrt(len(blocks)), len(blocks)) + 1):
-        size = len(blocks) // count
-        segments = [sum(blocks[at * size : (at + 1) * size], ()) for at in range(count - 1)]
+    stem = tree.stem_of(blocks[0])
+    for parts, count in product(
+        dict.fromkeys([(*blocks,), (*[stem] * bool(stem), *blocks)]),
+        range(2, min(2 * math.isqrt(len(blocks)), len(blocks)) + 1),
+    ):
+        size = len(parts) // count
+        segments = [sum(parts[at * size : (at + 1) * size], ()) for at in range(count - 1)]
         if not any(map(tree.hazard, segments)):
             yield segments

@@ -99,6 +99,26 @@ class ModuleTree:
             and all(each.in_sequence and not each.hazard for each in own + following)
         )
 
+    def hands_on(self, first: Segment, second: Segment) -> bool:
+        """Whether each runs once, and the second alone takes up what the first gives."""
+        match calls_of(self._graph, first), calls_of(self._graph, second):
+            case [own], [following] if own.stop == following.start and len(following.inputs) == 1:
+                made = [t for e in self._topology.forward[own.start : own.stop] for t in e.outputs]
+                is_alone = all(self._last_readers.get(t, 0) < following.stop for t in made)
+                return is_alone and following.inputs[0] in made
+        return False
+
+    def stem_of(self, block: Segment) -> Segment:
+        """The modules that lead up to it, one after the other."""
+        start = calls_of(self._graph, block)[0].start
+        before = outermost(
+            [each.path for each in self._calls if each.length and each.stop <= start]
+        )
+        stem: Segment = ()
+        while before and self.hands_on((before[-1],), stem[:1] or block):
+            stem = (before.pop(), *stem)
+        return stem
+
     def hazard(self, segment: Segment) -> str:
         for call in calls_of(self._graph, segment):
             operators = self._topology.operators[call.start : call.stop]

@@ -30,6 +30,7 @@ from memviz.frameworks.torch.model.scope import Scope
 from memviz.frameworks.torch.operators import (
     OperatorCall,
     Traits,
+    left_custom_function,
     tensors_in,
     tensors_within,
     updated_statistics,
@@ -117,7 +118,7 @@ class Replay(QuickMode):
         with private.without_torch_function():
             if not (traits := operators.traits_of(operator)).is_view:
                 return self._run(OperatorCall(operator, traits, args, kwargs, None))
-            if args and isinstance(args[0], torch.Tensor):
+            if args and isinstance(args[0], torch.Tensor) and left_custom_function(args[0]):
                 self._keep_if_unseen(args[0], address_of(args[0]), is_read=False)
             return operator._op(*args, **kwargs)
 
@@ -334,7 +335,7 @@ class Replay(QuickMode):
         """The tensor's cell. It is kept if something that is no operator may have written to it."""
         if (cell := self._cells.get(address)) is None or cell.value is None:
             return cell
-        is_unseen = operators.left_custom_function(tensor)
+        is_unseen = left_custom_function(tensor)
         return self._keep(cell) if is_unseen or (is_read and cell.value.is_blank) else cell
 
     def _pack(self, tensor: Any) -> saved.Saved:

@@ -13,6 +13,9 @@ from memviz.frameworks.torch.hooks import Hooks
 from memviz.frameworks.torch.operators import left_custom_function
 from memviz.frameworks.torch.storages import Layout
 
+_set_data = private.TensorBase.data.__set__
+"""Past the watch that a plan keeps on `tensor.data = ...`."""
+
 
 class Cell:
     """A storage that the pass has made. Saved tensors refer to it, and so see its last value."""
@@ -72,7 +75,7 @@ class Dropped:
         self.drops = drops
         drops.add(self)
         self.witness = tensor.detach()
-        self.witness.data = _nothing(tensor.dtype, tensor.device)  # keeps the version counter alone
+        _set_data(self.witness, _nothing(tensor.dtype, tensor.device))  # keeps the version counter
 
     def unpack(self) -> Any:
         require_version(self.witness, self.version, "a saved tensor")

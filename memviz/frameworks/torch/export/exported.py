@@ -1,9 +1,10 @@
 """Checkpoints around the segments that `header.py` names, and their second runs."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -75,7 +76,7 @@ class _Forward:
 def _checkpointed(name: str, roots: list[Any], calls: list[Any], args: Any, kwargs: Any) -> Any:
     is_transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
     if is_transformed or not torch.is_grad_enabled():
-        return _in_turn(calls, args, kwargs)
+        return in_turn(calls, args, kwargs)
     leaves, nesting = pytree.tree_flatten((args, kwargs))
     if name in READ_FROM_OUTSIDE:
         leaves = [each.clone() if _is_data(each) else each for each in leaves]
@@ -84,13 +85,13 @@ def _checkpointed(name: str, roots: list[Any], calls: list[Any], args: Any, kwar
 
     def run(*leaves: Any) -> Any:
         if torch.compiler.is_compiling():  # then only its operators run again, and not its code
-            return _in_turn(calls, *pytree.tree_unflatten(leaves, nesting))
+            return in_turn(calls, *pytree.tree_unflatten(leaves, nesting))
         if first_arguments:
             pasts.append(_Past(name, roots, leaves))
             with _sampling(pasts[0].samples):
-                return _in_turn(calls, *first_arguments.pop())
+                return in_turn(calls, *first_arguments.pop())
         with pasts[0].again():
-            return _in_turn(calls, *pytree.tree_unflatten(leaves, nesting))
+            return in_turn(calls, *pytree.tree_unflatten(leaves, nesting))
 
     policy = {"context_fn": partial(_keeping, KEPT[name])} if name in KEPT else {}
     output = checkpoint(run, *leaves, use_reentrant=False, **policy)
@@ -98,17 +99,24 @@ def _checkpointed(name: str, roots: list[Any], calls: list[Any], args: Any, kwar
     return guarded(output, name, roots) if is_compiled else output
 
 
-def _keeping(kept: tuple[str, ...]) -> tuple[Any, Any]:
+def policy_contexts(kept: tuple[str, ...]) -> tuple[Any, Any]:
     """What draws random numbers always runs again, or later draws would differ."""
     seen: Counter[tuple[bool, str]] = Counter()
+    kinds = {name.partition("#")[0] for name in kept}
 
     def policy(context: Any, operator: Any, *args: Any, **_: Any) -> Any:
         kind = _kind_of(operator)
+        if kind not in kinds:
+            return CheckpointPolicy.PREFER_RECOMPUTE
         is_kept = f"{kind}#{seen[context.is_recompute, kind]}" in kept and not draws(operator, args)
         seen[context.is_recompute, kind] += 1
         return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
 
-    first, second = _selective_contexts(policy)
+    return _selective_contexts(policy)  # type: ignore[no-any-return]
+
+
+def _keeping(kept: tuple[str, ...]) -> tuple[Any, Any]:
+    first, second = policy_contexts(kept)
     first.respect_saved_tensors_hooks = False
     if torch.compiler.is_compiling():
         return first, second
@@ -158,7 +166,7 @@ def _is_data(value: Any) -> bool:
     return not value.requires_grad if torch.compiler.is_compiling() else value.grad_fn is None
 
 
-def _in_turn(calls: list[Any], args: Any, kwargs: Any) -> Any:
+def in_turn(calls: list[Any], args: Any, kwargs: Any) -> Any:
     output = calls[0](*args, **kwargs)
     for call in calls[1:]:
         output = call(output)
@@ -266,23 +274,32 @@ def _sampling(samples: list[Any]) -> Iterator[None]:
     def sampled(tensor: Any) -> Any:
         with torch._C.DisableTorchFunction():  # a second run may not get the subclass again
             if COMPARES_RUNS and tensor.grad_fn is not None and has_own_bytes(tensor):
-                places = tuple(slice(n // 4, None, max(n // 2, 1)) for n in tensor.shape)
+                places = _places(tensor.shape, tensor.stride(), tensor.storage_offset())
                 with torch._C._DisableTorchDispatch():
-                    samples.append(tensor.detach()[places].clone().flatten())
+                    samples.append(tensor.detach().as_strided(*places).clone())
         return pack(tensor)
 
     with torch.autograd.graph.saved_tensors_hooks(sampled, unpack):
         yield
 
 
+@lru_cache(1024)
+def _places(shape: Any, strides: Any, offset: int) -> tuple[list[int], list[int], int]:
+    """A quarter and three quarters along each axis."""
+    axes = list(zip(shape, strides, strict=True))
+    first = offset + sum(n // 4 * stride for n, stride in axes)
+    return [min(n, 2) for n in shape], [n // 2 * stride for n, stride in axes], first
+
+
 def _require_agreement(first: list[Any], second: list[Any], error: Exception) -> None:
     """Within rounding, since some kernels sum in any order."""
-    verdicts = []
-    for one, other in zip(first, second, strict=False):
-        if one.shape != other.shape or one.dtype != other.dtype:
-            raise error
-        if one.numel():
-            allowed = max(1e-4, 8 * torch.finfo(one.dtype).eps) * one.abs().max()
-            verdicts.append(((one - other).abs().max() > allowed).to(first[0].device))
-    if verdicts:
-        require_zero(torch.stack(verdicts).sum(), error)
+    pairs = list(zip(first, second, strict=False))
+    if any(one.shape != other.shape or one.dtype != other.dtype for one, other in pairs):
+        raise error
+    for device, dtype in {(one.device, one.dtype) for one, _ in pairs if one.numel()}:
+        alike = [e for e in pairs if e[0].numel() and (e[0].device, e[0].dtype) == (device, dtype)]
+        ones, others = map(list, zip(*alike, strict=True))
+        sizes = torch._foreach_norm([*ones, *torch._foreach_sub(ones, others)], math.inf)
+        largest, differences = torch.stack(sizes).view(2, -1)
+        allowed = max(1e-4, 8 * torch.finfo(dtype).eps) * largest
+        require_zero((differences > allowed).sum(), error)

@@ -15,10 +15,10 @@ import math
 import random
 import sys
 import weakref
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
 

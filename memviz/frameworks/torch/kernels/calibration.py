@@ -16,6 +16,7 @@ from torch.nn import functional
 from memviz.core.fingerprint import digest
 from memviz.core.rates import ARITHMETIC, Rates, Work
 from memviz.frameworks import worker
+from memviz.frameworks.trial import KEEPING_FREED
 from memviz.support.devices import processor
 from memviz.support.errors import MemvizError
 from memviz.support.files import read_bytes, write_file
@@ -25,7 +26,7 @@ _PAIRS = 100
 """Of small layers. Each runs two operators forward, and four backward."""
 _MOST_STREAMS = 8
 """About so many threads use up a processor's bandwidth."""
-_ALONE = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+_ALONE = {"OMP_NUM_THREADS": "1"} | KEEPING_FREED
 """The processor time of one thread that faults in no pages is the same on a busy machine."""
 
 

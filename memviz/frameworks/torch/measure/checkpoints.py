@@ -1,53 +1,46 @@
 """Putting a plan of modules on a model as checkpoints, so that those are what is measured."""
 
-from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from torch.utils.checkpoint import (
-    CheckpointPolicy,
-    checkpoint,
-    create_selective_checkpoint_contexts,
-)
+from torch.utils.checkpoint import checkpoint
 
-from memviz.core.kinds import KEEPABLE
-from memviz.core.plan import Plan
-from memviz.frameworks.torch.operators import traits_of
+from memviz.frameworks.torch.export.exported import in_turn, policy_contexts
+from memviz.frameworks.trial import Trial
+
+_REPLACED = ("forward", "_replicate_for_data_parallel")
 
 
-def add_exported(module: Any, code: str) -> Any:
-    exec(code, names := dict[str, Any]())
-    return names["add_checkpoints"](module)
+@contextmanager
+def added(module: Any, trial: Trial) -> Iterator[None]:
+    before = [(vars(each), dict(vars(each))) for each in module.modules()]
+    if trial.code:
+        exec(trial.code, names := dict[str, Any]())
+        names["add_checkpoints"](module)
+    else:
+        add_bare(module, trial.plan.segments, trial.policies)
+    yield
+    for state, own in before:
+        for name in _REPLACED:
+            state.pop(name, None)
+        state |= {name: own[name] for name in _REPLACED if name in own}
 
 
-def add_bare(module: Any, plan: Plan, policies: dict[str, tuple[str, ...]]) -> Any:
+def add_bare(
+    module: Any, segments: tuple[tuple[str, ...], ...], policies: dict[str, tuple[str, ...]]
+) -> None:
     """In a segment of several modules the first runs them all, and the others hand that on."""
-    for paths in plan.segments:
-        first, *others = map(module.get_submodule, paths)
-        run = partial(_in_turn, first.forward, [each.forward for each in others])
+    for paths in segments:
+        first, *others = modules = list(map(module.get_submodule, paths))
         kept = policies.get(paths[0])
-        policy = {"context_fn": partial(_keeping, kept)} if kept else {}
+        policy = {"context_fn": partial(policy_contexts, kept)} if kept else {}
+        run = partial(_run, [each.forward for each in modules])
         first.forward = partial(checkpoint, run, use_reentrant=False, **policy)
         for each in others:
             each.forward = lambda value: value
-    return module
 
 
-def _in_turn(first: Any, others: list[Any], /, *args: Any, **kwargs: Any) -> Any:
-    value = first(*args, **kwargs)
-    for each in others:
-        value = each(value)
-    return value
-
-
-def _keeping(kept: tuple[str, ...]) -> Any:
-    seen: Counter[tuple[bool, str]] = Counter()
-
-    def policy(context: Any, operator: Any, *_: Any, **__: Any) -> Any:
-        if (kind := traits_of(operator).kind) not in KEEPABLE:
-            return CheckpointPolicy.PREFER_RECOMPUTE
-        name = f"{kind}#{seen[context.is_recompute, kind]}"
-        seen[context.is_recompute, kind] += 1
-        return CheckpointPolicy.MUST_SAVE if name in kept else CheckpointPolicy.PREFER_RECOMPUTE
-
-    return create_selective_checkpoint_contexts(policy)
+def _run(calls: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    return in_turn(calls, args, kwargs)

@@ -1,6 +1,7 @@
 """Real training steps, weighed by PyTorch's own count of its allocations."""
 
 import random
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -46,6 +47,9 @@ class ModuleTrainer(Trainer):
         self._workload, self._losses = step.workload, list[Any]()
         self._threads = torch.get_num_threads()  # the kernels' scratch was predicted for these
         self._output: Any = None
+        # A fork cannot use a driver that an import has woken.
+        if sys.platform == "linux" and (trial.device.is_stand_in or not torch.cuda.is_available()):
+            self.preloaded = (__name__, "torch._dynamo")
 
     def prepare(self) -> None:
         self._device, self._step = _chosen(self.trial.device), ModuleStep(self._workload)
@@ -56,7 +60,7 @@ class ModuleTrainer(Trainer):
             seed(self.trial.seed)
 
     def allocate(self) -> None:
-        step, workload, plan = self._step, self._workload, self.trial.plan
+        step, workload = self._step, self._workload
         if self._device.type == "cuda":
             _clear_the_card(
                 [*step.module.parameters(), *step.module.buffers(), *step.inputs.tensors.values()]
@@ -64,16 +68,20 @@ class ModuleTrainer(Trainer):
         self._stand_ins = StandIns(step, step.size, real_on(self._device))
         self._until_exit = ExitStack()
         self._until_exit.enter_context(self._stand_ins.in_place())
-        if self.trial.code:
-            self.model = checkpoints.add_exported(step.module, self.trial.code)
-        elif plan.segments:
-            self.model = checkpoints.add_bare(step.module, plan, self.trial.policies)
-        else:
-            self.model = planned.apply(step.module, plan) if plan.recomputed else step.module
+        self._checkpoints = self._until_exit.enter_context(ExitStack())
+        self.follow(self.trial)
         self._weights = weights = [each for each in self.model.parameters() if each.requires_grad]
         narrow = (each for each in weights if workload.master_weights and each.itemsize < 4)
         self._masters = {weight: weight.float().detach() for weight in narrow}
         self._optimizers = self._new_optimizers() if workload.training and weights else []
+
+    def follow(self, trial: Trial) -> None:
+        self.trial, self.model = trial, self._step.module
+        self._checkpoints.close()
+        if trial.plan.segments:
+            self._checkpoints.enter_context(checkpoints.added(self.model, trial))
+        elif trial.plan.recomputed:
+            self.model = planned.apply(self.model, trial.plan)
 
     def step(self) -> None:
         if self._workload.loop != LIGHTNING:
