@@ -186,3 +186,18 @@ def test_gradient_checkpointing_counts_at_every_size(tmp_path):
     own = mv.simulate(graph)
     assert own.recompute == pytest.approx(extra / forward, abs=0.01)
     assert "model.layers.0.mlp.up_proj (again)" in own.timeline.steps.names.values
+
+
+def test_a_fixed_size_is_never_sketched_and_the_graph_is_the_same(capsys):
+    class Net(nn.Sequential):
+        def forward(self, tokens):
+            print(tokens.shape[1])
+            return super().forward(tokens)
+
+    net, inputs = Net(nn.Embedding(9, 8), nn.Linear(8, 8)), (torch.ones(2, 64, dtype=torch.int64),)
+    fixed = mv.trace(net, inputs, fixed="length", batch_axis=0)
+    assert set(capsys.readouterr().out.split()) == {"64"}
+    with pytest.raises(mv.ShapeError, match="fixed='length'"):
+        fixed.at(length=128)
+    peaks = {mv.simulate(each.at(batch=7)).peak_bytes for each in (fixed, mv.trace(net, inputs))}
+    assert len(peaks) == 1

@@ -90,11 +90,8 @@ def test_checkpoint_sequential_takes_in_the_stem():
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
-            self.wide, self.norm, self.narrow = (
-                nn.Linear(8, 2048),
-                nn.BatchNorm1d(2048),
-                nn.Linear(2048, 64),
-            )
+            self.wide, self.norm = nn.Linear(8, 512), nn.BatchNorm1d(512)
+            self.narrow = nn.Linear(512, 64)
             self.blocks = blocks()
 
         def forward(self, x):

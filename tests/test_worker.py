@@ -49,6 +49,22 @@ def test_a_process_is_shared_only_when_asked_and_only_while_it_is_sound():
     assert process_of(shared=True) != killed.pid
 
 
+def test_a_fork_is_fresh_has_todays_settings_and_fails_as_a_process_does(monkeypatch, tmp_path):
+    def job():
+        import wave
+
+        seen, wave.mark = hasattr(wave, "mark"), True
+        return os.getppid(), seen, os.environ.get("TODAY"), os.getcwd()
+
+    parent, *_ = process_of(job, preloaded=["wave"])
+    monkeypatch.setenv("TODAY", "new")
+    monkeypatch.chdir(tmp_path)
+    assert process_of(job, preloaded=["wave"]) == (parent, False, "new", str(tmp_path))
+    with pytest.raises(worker.WorkerCrashError, match="killed"):
+        process_of(lambda: os.kill(os.getpid(), signal.SIGKILL), preloaded=["wave"])
+    assert not psutil.pid_exists(parent)
+
+
 def test_running_out_of_memory_is_told_from_other_errors():
     with pytest.raises(worker.OutOfMemoryError):
         process_of(lambda: bytearray(1 << 60))

@@ -37,7 +37,7 @@ _KILLED = -9
 """The status after SIGKILL, which Windows has no name for."""
 _MOST_IDLE_BYTES = 512 << 20
 """Beside its libraries. MXNet grows with every bind."""
-_MOST_IDLE_CHILDREN = 3
+_MOST_IDLE_CHILDREN = 4
 _OUT_OF_MEMORY = re.compile(
     r"(?i)out of memory|MemoryError|Exhausted|(fail(ed)? to|can't) alloc|bad_alloc|ALLOC_FAILED"
 )
@@ -283,4 +283,6 @@ def _serve() -> None:
         except SystemExit:
             os._exit(1)  # engines can hang in their destructors
         if fork:
+            for started in psutil.Process().children():
+                _kill_family(started.pid)
             os._exit(0)

@@ -105,7 +105,8 @@ class ModuleTree:
             case [own], [following] if own.stop == following.start and len(following.inputs) == 1:
                 made = [t for e in self._topology.forward[own.start : own.stop] for t in e.outputs]
                 is_alone = all(self._last_readers.get(t, 0) < following.stop for t in made)
-                return is_alone and following.inputs[0] in made
+                takers = self._topology.forward[following.start : following.stop]
+                return is_alone and any(t in made for each in takers for t in each.inputs)
         return False
 
     def stem_of(self, block: Segment) -> Segment:
