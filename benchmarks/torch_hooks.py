@@ -14,8 +14,10 @@ from torchvision.models.resnet import BasicBlock
 import memviz as mv
 from benchmarks.common import heading, interleaved, row
 from benchmarks.torch_subjects import Subject
+from memviz.frameworks.torch.hooks import QuickMode
+from memviz.frameworks.torch.model.scope import following_calls
 
-ROUNDS = 60
+ROUNDS = 40
 
 
 def llama() -> Subject:
@@ -37,6 +39,22 @@ def resnet() -> Subject:
 class _WithoutWrites(BasicBlock):
     def forward(self, x: Any) -> Any:
         return self.relu(x + self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x))))))
+
+
+class _HandingOn(QuickMode):
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return operator._op(*args, **kwargs or {})
+
+
+class WithIdleHooks(torch.nn.Module):
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, **inputs: Any) -> Any:
+        saving = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda each: each)
+        with following_calls(lambda _: None, lambda: None), saving, _HandingOn():
+            return self.module(**inputs)
 
 
 def contenders(subject: Subject, graph: mv.Graph) -> dict[str, tuple[Any, mv.Plan]]:
@@ -65,10 +83,16 @@ def main() -> None:
             f"{build.__name__}: extra µs for each of {count} operators", "Measured", "Estimated"
         )
         steps = [partial(subject.step, each) for each, _ in [(subject.module, 0), *models.values()]]
-        plain, *others = interleaved(steps, ROUNDS)
+        idle = partial(subject.step, WithIdleHooks(subject.module))
+        plain, *others, floor = interleaved([*steps, idle], ROUNDS)
         for (name, (_, plan)), seconds in zip(models.items(), others, strict=True):
             extra = mv.simulate(graph, plan).seconds - mv.simulate(graph).seconds
             row(name, f"{1e6 * (seconds - plain) / count:.0f}", f"{1e6 * extra / count:.0f}")
+        row(
+            "The hooks that `apply` needs, doing nothing",
+            f"{1e6 * (floor - plain) / count:.0f}",
+            "",
+        )
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from benchmarks.torch_trackers import compare_trackers
 
 MIB = 1 << 20
 COMPILE_BUDGET, EXPORTED_SHARE = 0.5, 0.7
-TOLERANCE = 0.05
+TOLERANCE, STEADY, MOST_TURNS = 0.05, 0.06, 2
 
 
 class Entry(NamedTuple):
@@ -91,15 +91,26 @@ def contests(
 
 
 def slowdowns_of(subject: Subject, models: list[Any], rounds: int) -> tuple[float, list[float]]:
-    """The machine's speed drifts, so each step is held against the two plain ones around it."""
-    plain, ratios = [timed(partial(subject.step, subject.module))[1]], [[] for _ in models]
-    for _ in range(rounds):
-        for pair in range(0, len(models), 2):
-            own = [timed(partial(subject.step, each))[1] for each in models[pair : pair + 2]]
-            plain.append(timed(partial(subject.step, subject.module))[1])
-            for found, seconds in zip(ratios[pair:], own, strict=False):
-                found.append(seconds / statistics.mean(plain[-2:]))
-    return statistics.median(plain), [statistics.median(each) - 1 for each in ratios]
+    """The machine's speed drifts, so each step is held against the two plain ones around it.
+
+    Those count whose plain steps agree best. A model gets further turns until enough of them do.
+    """
+
+    def seconds(model: Any) -> float:
+        return timed(partial(subject.step, model))[1]
+
+    plain, samples = [seconds(subject.module)], [[] for _ in models]
+    for _ in range(MOST_TURNS * rounds):
+        steady = (sum(drift <= STEADY for drift, _ in own) for own in samples)
+        pending = [at for at, count in enumerate(steady) if count < rounds]
+        for pair in (pending[at : at + 2] for at in range(0, len(pending), 2)):
+            own = {at: seconds(models[at]) for at in pair}
+            plain.append(seconds(subject.module))
+            around = statistics.mean(plain[-2:])
+            for at, each in own.items():
+                samples[at].append((abs(plain[-1] - plain[-2]) / around, each / around))
+    ratios = (statistics.median(ratio for _, ratio in sorted(own)[:rounds]) for own in samples)
+    return statistics.median(plain), [each - 1 for each in ratios]
 
 
 def compare(name: str, subject: Subject, backend: str, effort: str, rounds: int) -> list[float]:

@@ -27,6 +27,9 @@ _CHECKPOINT, _STATE = 12.0, 40.0
 _SAVING, _POLICY, _SAMPLING = 0.7, 3.5, 2.5
 """Each operator in each of its runs; more if it is selective; and more in exported code."""
 
+_COLD, _EVICTING_SECONDS = 0.9, 2e-4
+"""Python takes so much longer on a CPU whose caches a kernel of that length has just filled."""
+
 _UNFUSED_PASSES = 3
 """An optimizer that is not fused goes over its tensors about so many times."""
 
@@ -49,6 +52,8 @@ def _times(graph: Graph) -> _Times:
     rates, count = graph.rates, graph.topology.forward_count
     kernels, update = kernel_seconds(graph), _update_seconds(graph)
     host = rates.python * (graph.framework == TORCH)
+    if not rates.launch:
+        host *= 1 + _COLD * float(np.mean(np.minimum(kernels / _EVICTING_SECONDS, 1)))
     if timing := graph.timing:  # it includes each operator's time on the host
         scale = graph.batch / timing.batch
         forward = np.maximum(scale * np.array(timing.forward) - host, 0)
