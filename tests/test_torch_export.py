@@ -2,6 +2,7 @@
 
 import ast
 import copy
+from dataclasses import replace
 import gc
 import runpy
 import subprocess
@@ -334,3 +335,26 @@ def test_a_graph_of_format_1_still_exports():
     measured = peak_with(case, exported(graph, plan))
     # The sample has the scratch of the machine that traced it, so a new trace gives the figure.
     assert measured == pytest.approx(mv.simulate(trace(case), plan).peak_bytes, rel=0.02)
+
+
+def test_a_block_with_side_effects_compiles_whole_and_has_them_once():
+    class Noting(nn.Sequential):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            self.hidden = self[0](x).tanh()
+            return self[1](self.hidden)
+
+    plain = nn.Sequential(*(Noting(nn.Linear(8, 64), nn.Linear(64, 8)) for _ in range(2)))
+    graph, planned = mv.trace(plain, (x := torch.randn(32, 8),)), copy.deepcopy(plain)
+    blocks = replace(mv.Plan(fingerprint=graph.plan.fingerprint), segments=(("0",), ("1",)))
+    exec(mv.to_checkpoint_code(graph, blocks), names := {})
+    names["add_checkpoints"](planned)
+    for model, call in (
+        (plain, plain),
+        (planned, torch.compile(planned, backend="aot_eager", fullgraph=True)),
+    ):
+        (call(x).sum() + model[0].hidden.square().sum()).backward()
+    assert [each.calls for each in planned] == [1, 1]
+    torch.testing.assert_close(*([w.grad for w in e.parameters()] for e in (plain, planned)))

@@ -8,6 +8,9 @@ from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
+from torch._dynamo.utils import (
+    _disable_side_effect_safety_checks_for_current_subtracer as _once_for_its_effects,
+)
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter as _preserving_versions
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -85,7 +88,7 @@ def _checkpointed(name: str, roots: list[Any], calls: list[Any], args: Any, kwar
 
     def run(*leaves: Any) -> Any:
         if torch.compiler.is_compiling():  # then only its operators run again, and not its code
-            return in_turn(calls, *pytree.tree_unflatten(leaves, nesting))
+            return _once_for_its_effects(in_turn, calls, *pytree.tree_unflatten(leaves, nesting))
         if first_arguments:
             pasts.append(_Past(name, roots, leaves))
             with _sampling(pasts[0].samples):

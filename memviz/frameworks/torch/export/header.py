@@ -23,6 +23,9 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
+from torch._dynamo.utils import (
+    _disable_side_effect_safety_checks_for_current_subtracer as _once_for_its_effects,
+)
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter as _preserving_versions
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
