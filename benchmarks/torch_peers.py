@@ -78,9 +78,8 @@ def contests(
         torch.compiler.reset()
         with partitioner.patch(activation_memory_budget=COMPILE_BUDGET):
             theirs = entry(torch.compile(copy.deepcopy(subject.module), backend=backend))
-        plan = mv.module_plan(graph)
-        with suppress(mv.BudgetError):
-            plan = mv.module_plan(graph, budget=theirs.peak, compiled=True)
+        eager_least = mv.simulate(graph, mv.module_plan(graph)).peak_bytes
+        plan = mv.module_plan(graph, budget=max(theirs.peak, eager_least), compiled=True)
         ours = torch.compile(subject.exported(graph, plan), backend=backend)
         yield f"Both compiled: budget {COMPILE_BUDGET}, and our export", theirs, entry(ours)
     yield "The least memory", None, applied(least)

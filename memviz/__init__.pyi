@@ -8,6 +8,7 @@ from .core.ways import Way as Way
 from .core.ways import Ways as Ways
 from .core.workload import Workload as Workload
 from .measuring.comparing import compare as compare
+from .measuring.confirming import confirm as confirm
 from .measuring.harness import auto_device as auto_device
 from .measuring.harness import calibrate as calibrate
 from .measuring.harness import measure as measure
@@ -56,8 +57,8 @@ from .support.table import Table as Table
 from .support.units import format_size as format_size
 from .support.units import parse_size as parse_size
 from .views import plot as plot
+from .views.explorer.opening import explore as explore
 from .views.explorer.widget import Explorer as Explorer
-from .views.explorer.widget import explore as explore
 from .views.folding import to_dot as to_dot
 from .views.table_files import save_table as save_table
 from .views.table_files import to_latex as to_latex

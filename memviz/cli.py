@@ -250,7 +250,7 @@ def plan(
     out: PlanOut = None,
     save_symbol: SymbolOut = None,
 ) -> Answer:
-    """Find the least recomputation within a budget or, without one, the least memory."""
+    """Find the quickest plan within a budget or, without one, the least memory."""
     subject.protect({"plan": out, "symbol file": save_symbol})
     if save_symbol:
         dispatch.framework_of(subject.workload)

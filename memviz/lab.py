@@ -5,9 +5,10 @@ import importlib
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -34,14 +35,27 @@ def hand_out_notebooks(folder: Path) -> list[Path]:
         handed_out = dict(read_json(folder / _RECORD))
     for original in originals:
         copy = folder / original.name
-        if not copy.exists() or (copy.is_file() and _digest(copy) == handed_out.get(copy.name)):
+        if not copy.exists() or _is_as(copy, handed_out):
             write_file(copy, original.read_bytes())
             handed_out[copy.name] = _digest(original)
+    _trust(copy for copy in (folder / e.name for e in originals) if _is_as(copy, handed_out))
     for name in handed_out.keys() - {each.name for each in originals}:  # it has a new number
         if (copy := folder / Path(name).name).is_file() and _digest(copy) == handed_out[name]:
             copy.unlink()
     write_file(folder / _RECORD, json.dumps(handed_out, indent=1).encode())
     return [folder / original.name for original in originals]
+
+
+def _is_as(copy: Path, handed_out: dict[str, str]) -> bool:
+    return copy.is_file() and _digest(copy) == handed_out.get(copy.name)
+
+
+def _trust(notebooks: Iterable[Path]) -> None:
+    """As `jupyter trust` does. A reload would turn an untrusted notebook's explorers into text."""
+    nbformat = importlib.import_module("nbformat")
+    notary = importlib.import_module("nbformat.sign").NotebookNotary()
+    for path in notebooks:
+        notary.sign(nbformat.read(path, nbformat.NO_CONVERT))
 
 
 def compile_ahead() -> None:
@@ -86,8 +100,28 @@ def open_lab(notebook: Path, arguments: list[str]) -> NoReturn:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext memviz.lab` lets a cell begin with `%needs` and packages, or `rehearsals`."""
+    """`%load_ext memviz.lab` gives two lines, which take packages or `rehearsals`.
+
+    `%uses` says how to get those that are missing. A cell that begins with `%needs` is skipped
+    without them.
+    """
     shell.input_transformers_cleanup.append(_unless_missing)
+    shell.register_magic_function(_uses, "line", "uses")
+
+
+def _uses(line: str) -> None:
+    if missing := [each for each in line.split() if not _is_installed(each)]:
+        print(f"Some cells will be skipped without {', '.join(missing)}. {_way_to_get(missing)}")
+
+
+def _is_installed(package: str) -> bool:
+    return sys.modules.get(package, True) is not None and find_spec(package) is not None
+
+
+def _way_to_get(packages: list[str]) -> str:
+    if "mxnet" in packages:
+        return "MXNet needs Python 3.11 on Linux or an Intel Mac, where `make lab` installs it."
+    return f"Run this in a cell, and restart the kernel:\n%pip install {' '.join(packages)}"
 
 
 def _unless_missing(lines: list[str]) -> list[str]:
@@ -97,8 +131,9 @@ def _unless_missing(lines: list[str]) -> list[str]:
         try:
             _require(package)
         except (ImportError, OSError, AttributeError, DeviceError) as error:
-            said = f"Skipped: this cell needs {package} ({error}). The README says how to get it."
-            return [f"print({said!r})\n"]
+            is_absent = isinstance(error, ModuleNotFoundError) and error.name == package
+            why = ". The first cell says how to get it." if is_absent else f" ({error})."
+            return [f"print({f'Skipped: this cell needs {package}{why}'!r})\n"]
     return ["\n", *lines[1:]]
 
 

@@ -157,7 +157,8 @@ def test_zoom_pan_search_and_sliders_work_from_the_keyboard(explorer, resnet50):
 def test_an_error_appears_in_the_widget_and_the_control_springs_back(explorer):
     batch = explorer.get_by_label("batch", exact=True)
     type_in(batch, "0\n")
-    expect(explorer.locator(".memviz-bad")).to_contain_text("The batch must be a whole number")
+    expect(error := explorer.locator(".memviz-bad")).to_contain_text("must be a whole number")
+    assert 0 < error.bounding_box()["y"] - batch.bounding_box()["y"] < 50
     expect(batch).to_have_value("32")
 
 
@@ -200,15 +201,20 @@ def test_the_canvas_follows_the_theme_and_no_prompt_covers_it(page, explorer):
 def test_the_page_works_offline_and_names_stay_text(lab, resnet50, tmp_path):
     name = '</script><img src=x onerror="document.title=1">'
     graph = mv.trace(renamed(resnet50, 0, name), name=name)
-    mv.explore(graph).save_html(tmp_path / "page.html")
+    mv.explore(graph, plan=(saved := mv.stage_plan(graph, [2, 2, 0, 0]))).save_html(
+        tmp_path / "page.html"
+    )
     page = lab.browser.new_context(offline=True).new_page()
     page.goto((tmp_path / "page.html").as_uri())
+    shows(page.locator("main"), mv.simulate(graph, saved))
+    expect(page.locator("output")).to_contain_text("as saved")
+    page.get_by_role("slider").press("Home")
     shows(page.locator("main"), mv.simulate(graph))
     page.get_by_role("slider").press("End")
     least = mv.frontier(graph, "quick")["plan"].iloc[-1]
     shows(page.locator("main"), mv.simulate(graph, least))
-    kept = page.locator("tbody td:nth-child(8)")
-    expect(kept).to_have_text(list(map(mv.format_size, mv.layers(graph, least)["kept_bytes"])))
+    kept = page.locator("tbody td:nth-child(8)").all_inner_texts()
+    assert kept == list(map(mv.format_size, mv.layers(graph, least)["kept_bytes"]))
     page.get_by_label("strategy").select_option("sublinear")
     shows(page.locator("main"), mv.simulate(graph, mv.classics.sublinear(graph)))
     type_in(page.get_by_label("Find a layer"), "stem_pool\n")
@@ -216,6 +222,44 @@ def test_the_page_works_offline_and_names_stay_text(lab, resnet50, tmp_path):
     expect(page.locator("img")).to_have_count(0)
     expect(page.locator("h1")).to_have_text(name)
     page.close()
+
+
+def test_figures_turn_grey_while_a_value_is_typed_and_the_notebook_keeps_its_keys(explorer):
+    timeline, batch = (
+        explorer.locator(".memviz-timeline"),
+        explorer.get_by_label("batch", exact=True),
+    )
+    type_in(batch, "64")
+    expect(explorer.get_by_text("not taken yet")).to_be_visible()
+    batch.press("Enter")
+    expect(timeline).to_have_attribute("data-doubt", "")
+    page = explorer.page
+    page.evaluate(
+        "window.ran = []; jupyterapp.commands.commandExecuted.connect((_, e) => ran.push(e.id))"
+    )
+    batch.press("ControlOrMeta+s")
+    page.wait_for_function("ran.includes('docmanager:save')")
+    clipped = "all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.textContent)"
+    assert explorer.locator(".widget-label").evaluate_all(clipped) == []
+
+
+SLOW_TO_LOAD = (
+    "AbortSignal.timeout = ((real) => () => real(0))(AbortSignal.timeout.bind(AbortSignal))"
+)
+
+
+def test_a_widget_that_is_slow_to_load_follows_the_sliders_until_its_kernel_is_gone(lab, resnet50):
+    page = lab.run(f"{START}\nmv.explore(graph)", before=SLOW_TO_LOAD)
+    explorer = page.locator(".memviz")
+    slider(explorer, "stage2").locator(".noUi-handle").press("End")
+    shows(explorer, mv.simulate(resnet50, mv.stage_plan(resnet50, {"stage2": 1})))
+    kernel = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+    page.evaluate(f"void {kernel}.requestExecute({{code: 'import time; time.sleep(3)'}})")
+    expect(explorer.get_by_text("The kernel is busy")).to_be_visible()
+    expect(explorer.locator(".memviz-doubt")).to_be_hidden()
+    page.evaluate(f"void {kernel}.restart()")
+    expect(explorer.get_by_text("stopped or restarted")).to_be_visible()
+    close(page)
 
 
 def test_a_finished_progress_bar_leaves_nothing_in_the_notebook(lab):

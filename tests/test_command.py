@@ -8,9 +8,11 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import nbformat
 import numba
 import pytest
 from command import answer, run
+from nbformat.sign import NotebookNotary
 from numba.core import caching
 
 import memviz as mv
@@ -102,15 +104,21 @@ print(lab.is_cache_complete(), len(recorder.buffer))
 
 def test_notebooks_are_renewed_unless_they_were_edited(tmp_path, monkeypatch):
     (shipped := tmp_path / "shipped").mkdir()
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path / "data"))
     monkeypatch.setattr(lab, "bundled", lambda _: shipped)
     for release in ("old", "new", "new"):
         for name in "abc":
-            (shipped / f"{name}.ipynb").write_text(f"{{\n{release}")
+            nbformat.write(
+                nbformat.v4.new_notebook(metadata={"of": release}), shipped / f"{name}.ipynb"
+            )
         edited, untouched, deleted = lab.hand_out_notebooks(tmp_path / "work")
         if release == "old":
             edited.write_text("mine")
             deleted.unlink()
-    assert [each.read_text() for each in (edited, untouched, deleted)] == ["mine", *["{\nnew"] * 2]
+    assert edited.read_text() == "mine"
+    for notebook in (nbformat.read(each, 4) for each in (untouched, deleted)):
+        assert notebook.metadata.of == "new"
+        assert NotebookNotary().check_signature(notebook)
 
 
 @pytest.mark.slow
@@ -119,6 +127,7 @@ def test_a_wheel_works_away_from_the_checkout(tmp_path):
     subprocess.run(build, cwd=Path(__file__).parents[1], check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     away = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    away["env"]["JUPYTER_DATA_DIR"] = str(tmp_path / "data")
     program = "import memviz as mv; mv.explore('resnet-50'); print(mv.zoo.graph_path('resnet-50'))"
     done = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True, **away

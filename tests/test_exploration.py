@@ -42,6 +42,11 @@ def test_a_drag_is_one_step_to_undo(resnet50):
     explorer = mv.explore(resnet50)
     for value in (1, 2, 3):
         explorer.sliders["stage2"].value = value
+    dragged = explorer.plan
+    explorer._on_canvas(explorer.canvas, {"kind": "gesture"}, None)
+    explorer.sliders["stage2"].value = 1
+    explorer.exploration.undo()
+    assert explorer.plan == dragged
     explorer.exploration.undo()
     assert explorer.plan == mv.Plan()
     assert not explorer.exploration.can_undo
@@ -57,9 +62,12 @@ def test_the_budgets_plans_are_searched_again_for_other_sizes():
     controls.batch.value = 48
     for search in set(threading.enumerate()) - others:
         search.join()
-    assert explorer.plan == mv.frontier(graph.at(batch=48), "quick")["plan"].iloc[-1]
-    assert explorer.profile.peak_bytes < mv.simulate(graph.at(batch=48), stale).peak_bytes
-    assert controls.budget.slider.value == controls.budget.slider.max
+    assert explorer.plan in list(mv.frontier(graph.at(batch=48), "quick")["plan"])
+    by_hand = mv.stage_plan(graph, [3, 3, 3, 3])
+    others = (mv.simulate(graph.at(batch=48), each).iteration for each in (stale, by_hand))
+    takes = exploration.scene.verdict.needed_bytes
+    assert takes <= min(each.reserved_bytes for each in others)
+    assert controls.budget._caption.value == f"{mv.format_size(takes)} reserved"
     assert ran(explorer.python(), graph=graph)["plan"] == explorer.plan
     exploration.undo()
     assert (explorer.profile.graph.batch, explorer.plan) == (1, stale)
@@ -79,6 +87,7 @@ ACTIONS = st.one_of(
     st.tuples(st.just("strategy"), st.sampled_from(STRATEGIES)),
     st.tuples(st.just("batch"), st.integers(-1, 64)),
     st.tuples(st.just("dtype"), st.sampled_from(["float16", "float32"])),
+    st.tuples(st.just("optimizer"), st.sampled_from(["sgd", "adam"])),
     st.tuples(st.just("capacity"), st.sampled_from(["none", "T4"])),
     st.tuples(st.just("look"), st.sampled_from([{"view": "pool"}, {"left": 0.3, "top": 0.5}])),
     st.tuples(st.just("click"), st.integers(0, 170)),
@@ -109,7 +118,7 @@ def test_controls_and_code_always_agree_with_the_plan_shown(explorer, resnet50, 
     for stage in mv.stages(resnet50):
         if (segments := exploration.state.segments[stage.name]) is not None:
             assert mv.stage_plan(resnet50, {stage.name: segments}, explorer.plan) == explorer.plan
-    code = explorer.python().replace('mv.frontier(graph, "quick")', "frontier")
+    code = re.sub(r'mv.frontier\(\w+, "quick"\)', "frontier", explorer.python())
     names = ran(code, frontier=exploration.search(frozenset()))
     assert (names["plan"], names["profile"].peak_bytes) == (explorer.plan, shown.peak_bytes)
     assert mv.simulate(shown.graph, explorer.plan).peak_bytes == shown.peak_bytes
@@ -136,9 +145,13 @@ def test_the_saved_figure_is_the_one_that_the_code_draws(resnet50, tmp_path):
     assert ax.get_xlim() == pytest.approx((steps / 4, 3 * steps / 4), abs=0.5)
     drawn = mv.plot.save(ax, tmp_path / "code.svg").read_text()
     assert re.findall("<!--.*-->", drawn) == re.findall("<!--.*-->", saved)  # all their text
-    for words in ("no plan: 2.31 GiB", "pinned, batch 32: 4.62 GiB", "4.00 GiB: room for"):
+    for words in (
+        f"no plan: {mv.format_size(mv.simulate(resnet50.at(batch=16)).total_bytes)} in total",
+        f"pinned, batch 32: {(pinned := mv.format_size(mv.simulate(resnet50).total_bytes))}",
+        "4.00 GiB: room for 4.00 GiB, less",
+    ):
         assert words in saved
-    assert "pinned, batch 32" in explorer.canvas.frame["above"]
+    assert f"{pinned}</b><span>pinned, batch 32" in explorer.canvas.frame["above"]
 
 
 def test_the_code_stands_alone_or_names_what_the_user_has(tmp_path, monkeypatch):
@@ -150,7 +163,7 @@ def test_the_code_stands_alone_or_names_what_the_user_has(tmp_path, monkeypatch)
         'mv.explore("resnet-50", batch=64)': "batch=64",
         'mv.explore("resnet-50", dtype="float16", optimizer="adam")': "mv.trace('resnet-50', ",
         'mv.explore("mine.json", batch=3)': "'mine.json'",
-        "mv.explore(mine)": "graph = mine",
+        "mv.explore(mine)": "mv.simulate(mine, plan)",
         "mv.explore(mine.at(batch=5))": "mv.Graph.load('figures/",
         'mv.explore("resnet-50", plan="odd.json")': "mv.Plan.load('odd.json')",
         'mv.explore("resnet-50", plan=odd)': "plan = odd",
@@ -159,7 +172,9 @@ def test_the_code_stands_alone_or_names_what_the_user_has(tmp_path, monkeypatch)
         own = {"mv": mv, "mine": mine, "odd": odd, "graph": mv.zoo.graph("vgg-fcn")}
         explorer = eval(call, own)
         assert mention in explorer.python()
-        assert ran(explorer.python(), **own)["profile"].figures() == explorer.profile.figures()
+        names = ran(explorer.python(), **own)
+        assert names["profile"].figures() == explorer.profile.figures()
+        assert all(names[name] is each for name, each in own.items())
 
 
 def test_a_saved_plan_opens_as_it_was_shown(resnet50, tmp_path):
@@ -207,3 +222,73 @@ def test_a_layer_that_must_not_run_twice_says_why_and_names_stay_text():
     assert "draws random numbers" in shown
     assert "<img" not in shown
     assert "<script" not in shown
+
+
+def headline_of(explorer):
+    return re.findall("<b>(.*?)</b><span>(.*?)</span>", explorer.canvas.frame["above"])
+
+
+@pytest.mark.parametrize("name", ["torch:gpt2", "resnet-50"])
+def test_the_headline_is_what_must_fit_and_the_verdict_agrees_with_it(name):
+    explorer, verdicts = mv.explore(name, capacity="T4"), set()
+    for strategy in ("stage sliders", "no optimization", "in-place only", "sublinear"):
+        for batch in (4, 10, 96):
+            explorer.controls.strategy.value, explorer.controls.batch.value = strategy, batch
+            (takes, of), (verdict, margin), (peak, _), *_ = headline_of(explorer)
+            room = re.search(r"of (.*) on T4", of)[1]
+            spare = mv.parse_size(room) - mv.parse_size(takes)
+            assert (verdict == "fits") == (spare >= 0) == explorer.canvas.frame["fits"]
+            shown = mv.parse_size(re.match(r"\S+ \S+", margin)[0])
+            assert shown == pytest.approx(abs(spare), rel=0.01, abs=2**25)
+            assert peak == mv.format_size(explorer.profile.peak_bytes)
+            assert f"room for {room}" in explorer.canvas.frame["roomLabel"]
+            verdicts.add(verdict)
+    assert verdicts == {"fits", "too large"}
+
+
+def test_a_switch_leaves_the_sliders_and_a_click_as_they_are():
+    explorer = mv.explore(graph := mv.zoo.graph("torch:gpt2"))
+    exploration = explorer.exploration
+    explorer.sliders["layers.0–2"].value = 1
+    exploration.toggle(
+        list(mv.layers(graph)["layer"]).index("layers.10.attention.norm"), keep=False
+    )
+    segments, clicked = exploration.state.segments, explorer.plan
+    assert list(segments.values()) == [8, 0, 0, None]
+    explorer.controls.parts["activations"].value = True
+    assert exploration.state.segments == segments
+    assert explorer.plan.recomputed > clicked.recomputed
+    assert ran(explorer.python(), graph=graph)["plan"] == explorer.plan
+    explorer.controls.parts["activations"].value = False
+    assert explorer.plan == clicked
+
+
+def test_a_click_that_frees_nothing_says_why(resnet50):
+    assert mv.explore(resnet50).exploration.toggle(20, keep=False) == ""
+    planned = mv.simulate(resnet50, mv.stage_plan(resnet50, [1, 1, 1, 0]))
+    exploration, late = mv.explore(planned).exploration, mv.stages(resnet50)[3].operators[5]
+    assert "not alive at the peak, which is at stage1" in exploration.toggle(late, keep=False)
+    assert exploration.profile.peak_bytes >= planned.peak_bytes
+
+
+def test_only_an_allocator_with_a_pool_is_drawn_as_one():
+    on_a_card, on_the_cpu = mv.zoo.graph("torch:llama-3-8b"), mv.zoo.graph("paddle:se-resnext-50")
+    for graph in (on_a_card, on_the_cpu):
+        top = mv.plot.timeline(graph, view="pool").get_ylim()[1]
+        assert top < 1.6 * mv.simulate(graph).iteration.reserved_bytes / 2 ** (
+            30 if graph is on_a_card else 20
+        )
+    assert not mv.explore(on_the_cpu).canvas.frame["hasPool"]
+
+
+def test_what_would_make_it_fit_is_offered_only_where_it_does_not():
+    explorer = mv.explore("resnet-50", capacity="4GiB")
+    explorer._fit.click()
+    assert "The cheapest that fits" in explorer._ways.value
+    explorer.controls.batch.value = 8
+    assert (explorer._ways.value, explorer._fit.layout.display) == ("", "none")
+
+
+def test_mxnet_is_not_sized_for_a_card_that_it_cannot_use_without_a_word(resnet50):
+    with pytest.warns(mv.PredictionWarning, match="too new for MXNet"):
+        assert "too new for MXNet" in repr(mv.fit(resnet50, "H100", plan=mv.Plan()))

@@ -17,6 +17,7 @@ from matplotlib import pyplot
 
 import memviz as mv
 from memviz.core.timeline import Use
+from memviz.views.folding import fold
 from memviz.views.palette import USE_COLOURS
 
 AWKWARD = '=$\\frac{x$ & <b>"50%"_#1'
@@ -220,7 +221,7 @@ def test_latex_has_words_for_headings_and_one_unit_a_column(resnet50):
 @pytest.mark.filterwarnings("ignore::memviz.LayoutWarning")
 def test_latex_compiles_within_its_width(awkward, resnet50, tmp_path):
     long = mv.layers(renamed(resnet50, 0, "W" * 90)).head(3)
-    tables = [mv.layers(awkward), mv.compare(resnet50, "quick"), long, mv.gpus(), resnet50]
+    tables = [mv.layers(awkward), mv.compare(resnet50, "quick"), long, mv.gpus()[:30], resnet50]
     boxes = (
         rf"\setbox0\hbox{{{mv.to_latex(each, width='one')}}}\typeout{{WIDTH \the\wd0}}\box0"
         for each in tables
@@ -246,3 +247,65 @@ def test_a_wrong_format_or_width_is_refused(resnet50, tmp_path):
 def test_the_frontiers_ticks_are_not_rounded_to_whole_percents():
     ax = mv.plot.frontier(mv.frontier(mv.zoo.graph("resnet-50"), "quick", progress=False))
     assert ax.xaxis.get_major_formatter().format_ticks([0, 0.025, 0.1]) == ["0", "2.5", "10"]
+
+
+def extents_when_saved(ax, path, texts):
+    seen = []
+    ax.figure.canvas.mpl_connect(
+        "draw_event", lambda _: seen.append([e.get_window_extent().frozen() for e in texts()])
+    )
+    mv.plot.save(ax, path, width="one")
+    return seen[-1]
+
+
+def test_one_column_has_room_for_a_timeline_with_a_card_and_a_pin(tmp_path):
+    graph = mv.zoo.graph("torch:gpt2")
+    pinned = graph.at(batch=2, length=512, sharding="fsdp", cards=8)
+    ax = mv.plot.timeline(
+        mv.simulate(graph, mv.module_plan(graph)), plain=True, pinned=pinned, capacity="T4"
+    )
+    axes, legend = extents_when_saved(ax, tmp_path / "t.png", lambda: [ax.patch, ax.get_legend()])
+    assert axes.height >= 1.3 * 300
+    assert legend.x1 <= 3.3 * 300
+    assert not is_clipped(tmp_path / "t.png")
+
+
+def test_a_heat_maps_labels_do_not_overlap(tmp_path):
+    grid = mv.sweep.length("torch:llama-3-8b-lora", [4096 << n for n in range(8)], batches=[1, 2])
+    for table in (grid, grid[[*grid.columns[1::-1], *grid.columns[2:]]]):
+        ax = mv.plot.heatmap(table)
+        labels = extents_when_saved(ax, tmp_path / "h.png", ax.get_xticklabels)
+        assert len(labels) > 1
+        assert not any(a.overlaps(b) for a, b in itertools.pairwise(labels))
+
+
+@pytest.mark.parametrize(
+    "name", ["torch:gpt2", "gluon:densenet121", "lstm-64", "tensorflow:resnet-50"]
+)
+def test_no_two_boxes_of_a_diagram_have_one_label(name):
+    for level in ("block", "stage"):
+        labels = [e.label for e in fold(mv.simulate(mv.zoo.graph(name)), level, ()).boxes]
+        assert len(set(labels)) == len(labels)
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="LaTeX is not installed")
+@pytest.mark.parametrize("width", [None, "one"])
+def test_a_long_table_in_any_alphabet_keeps_its_rows_on_the_pages(width, tmp_path):
+    names = [f"{word}{n}x" for n in range(30) for word in ("größe", "λ", "编码器", "ą🙂\x07")]
+    with pytest.warns(mv.LayoutWarning) as said:
+        for _ in range(2):  # the second replaces the first
+            mv.save_table(mv.Table({"layer": names}), tmp_path / "t.tex", width=width)
+    assert {"rows pass a page" in str(each.message) for each in said} == {True, False}
+    source = r"\documentclass[12pt]{article}\usepackage{booktabs}\begin{document}\input{t}"
+    (tmp_path / "paper.tex").write_text(source + r"\end{document}")
+    command = "pdflatex -halt-on-error paper && pdftotext paper.pdf -"
+    output = subprocess.check_output(command, shell=True, cwd=tmp_path, text=True)
+    assert "Overfull \\vbox" not in output
+    assert len(re.findall(r"\d+x$", output, re.M)) == len(names)
+
+
+def test_latex_has_only_ascii_whatever_the_names():
+    with pytest.warns(mv.LayoutWarning, match="lacks letters of 编码器"):
+        source = mv.to_latex(mv.Table({"layer": ["größe", "λ", "编码器"]}))
+    assert source.isascii()
+    assert all(each in source for each in (r"gr\"{o}\ss{}e", r"$\lambda$", "BianMaQi"))

@@ -541,3 +541,14 @@ def test_memory_stays_bounded_by_the_largest_shape():
         for each in (rising, rising[-1:] * 2)
     )
     assert varied < 1.1 * largest
+
+
+def test_a_block_whose_weights_have_shapes_refuses_inputs_that_do_not_suit_them():
+    net = mx.gluon.nn.HybridSequential()
+    net.add(mx.gluon.nn.Conv2D(4, 3), mx.gluon.nn.GlobalAvgPool2D(), mx.gluon.nn.Dense(2))
+    assert mv.trace(net, {"data": (2, 5, 8, 8)}).parameters == 194
+    net.initialize()
+    net(mx.nd.ones((2, 3, 8, 8)))
+    assert mv.trace(net, {"data": (4, 3, 16, 16)}).parameters == 122
+    with pytest.raises(mv.ShapeError, match="conv"):
+        mv.trace(net, {"data": (2, 5, 8, 8)})

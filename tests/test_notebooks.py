@@ -2,6 +2,7 @@ import re
 
 import nbformat
 import pytest
+from nbclient.exceptions import CellExecutionError
 from snapshots import dumped, training
 
 from tools.run_notebooks import NOTEBOOKS, execute
@@ -18,6 +19,7 @@ def outputs_of(path, folder, hidden):
 def test_without_frameworks_a_cell_says_what_it_needs_and_the_notebook_goes_on(number, tmp_path):
     path = NOTEBOOKS[number - 1]
     said = [each.get("text", "") for each in outputs_of(path, tmp_path, FRAMEWORKS)]
+    assert re.match("Some cells will be skipped without .*(%pip install|make lab)", said[0], re.S)
     assert (
         sum("Skipped: this cell needs" in each for each in said)
         == path.read_text().count("%needs")
@@ -31,11 +33,18 @@ def test_notebook_runs_quietly_at_reduced_sizes(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MXNET_SUBGRAPH_BACKEND")
     dumped(training().snapshot(), tmp_path / "memory.pickle")
     needed = " ".join(re.findall(r"%needs .*", path.read_text()))
-    outputs = outputs_of(path, tmp_path, [each for each in FRAMEWORKS if each not in needed])
+    hidden = [each for each in (*FRAMEWORKS, "jupyterlab") if each not in needed]
+    outputs = outputs_of(path, tmp_path, hidden)
+    assert {each.name for each in tmp_path.iterdir()} <= {"figures", "memory.pickle"}
     assert not any("Skipped" in each.get("text", "") for each in outputs)
     plots = re.findall(r"mv\.plot\.(?!save)\w+\(", path.read_text())
     assert sum("image/png" in each.get("data", ()) for each in outputs) == len(plots)
     assert [each.text for each in outputs if each.get("name") == "stderr"] == []
+
+
+def test_a_wrong_path_to_a_snapshot_is_an_error(tmp_path):
+    with pytest.raises(CellExecutionError, match=r"Cannot read memory\.pickle"):
+        outputs_of(NOTEBOOKS[11], tmp_path, FRAMEWORKS)
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

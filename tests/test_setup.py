@@ -152,7 +152,9 @@ def test_a_card_of_another_generation_gets_no_verdict_from_this_trace(gpt2):
     explorer = mv.explore(renamed, capacity="T4")
     explorer.controls.capacity.value = "A100-80GB"
     assert explorer.controls.capacity.value == "T4"
-    assert "Trace the model itself" in explorer._message.value
+    assert (
+        "Trace the model itself" in explorer.controls.note_under(explorer.controls.capacity).value
+    )
 
 
 def test_a_saved_plan_opens_without_the_verdict_that_a_cpu_graph_cannot_give():

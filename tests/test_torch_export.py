@@ -2,11 +2,11 @@
 
 import ast
 import copy
-from dataclasses import replace
 import gc
 import runpy
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace

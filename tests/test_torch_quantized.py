@@ -142,3 +142,19 @@ def test_asking_for_adapters_leaves_a_weight_of_any_class_as_it_is():
     graph = mv.trace(model, (torch.ones(2, 8),), lora=4, dtype="bfloat16")
     assert graph.parameters == 2 * (72 + 64)
     assert all(each.requires_grad and each.dtype == torch.float32 for each in model.parameters())
+
+
+def test_the_explorer_traces_again_with_adapters_and_takes_that_back():
+    layers = (torch.nn.Linear(256, 256) for _ in range(4))
+    model, x = torch.nn.Sequential(*layers), (torch.ones(8, 256),)
+    explorer = mv.explore(model, x)
+    explorer.controls.batch.value = 32
+    explorer.controls.lora.value = 8
+    expected = mv.simulate(mv.trace(model, x, lora=8, batch=32)).total_bytes
+    assert (explorer.profile.total_bytes, explorer.controls.lora.value) == (expected, 8)
+    explorer._sources.variables = names = {"model": model, "x": x}
+    exec(explorer.python(), names)
+    assert names["profile"].total_bytes == expected
+    explorer._undo.click()
+    assert explorer.profile.total_bytes == mv.simulate(mv.trace(model, x, batch=32)).total_bytes
+    assert not explorer.controls.lora.value

@@ -148,3 +148,12 @@ def test_a_graph_records_its_pytorch_and_says_when_that_is_not_one_that_is_check
     monkeypatch.setattr(tracing, "CHECKED", ())
     with pytest.warns(mv.MismatchWarning, match=r"checked against PyTorch 2\.11 and 2\.14"):
         mv.trace(nn.Linear(8, 8), {"x": (4, 8)}, gpu="T4")
+
+
+def test_confirm_sets_the_rehearsal_beside_the_prediction_and_says_what_is_missing():
+    blocks = (torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.GELU()) for _ in range(8))
+    table = mv.confirm(torch.nn.Sequential(*blocks), (torch.ones(8192, 512),))
+    predicted, rehearsed = (table[f"{each}_bytes"].tolist() for each in ("predicted", "rehearsed"))
+    assert predicted == pytest.approx(rehearsed, rel=0.01)
+    assert rehearsed[1] < 0.8 * rehearsed[0]
+    assert ("measured_bytes" in table) != ("Not measured" in table.assumed)

@@ -47,14 +47,15 @@ class Lab:
         command(page, "application:toggle-left-area")
         return page
 
-    def run(self, *cells: str, **window: Any) -> Page:
-        """A new notebook of these cells, running."""
+    def run(self, *cells: str, before: str = "", **window: Any) -> Page:
+        """A new notebook of these cells, running. The JavaScript `before` goes first."""
         notebook = nbformat.v4.new_notebook(
             cells=[nbformat.v4.new_code_cell(each) for each in cells]
         )
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
         nbformat.write(notebook, self.folder / (name := f"{secrets.token_hex(3)}.ipynb"))
         page = self.open(name, **window)
+        page.evaluate(f"() => {{ {before} }}")
         command(page, "notebook:run-all-cells")
         return page
 
@@ -103,6 +104,7 @@ def jupyterlab(home: Path, python: str = sys.executable) -> Iterator[Lab]:
     ]
     options += ["--LabApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"]
     places = {"JUPYTERLAB_SETTINGS_DIR": "settings", "JUPYTERLAB_WORKSPACES_DIR": "workspaces"}
+    places["JUPYTER_DATA_DIR"] = "data"  # which has the signatures of trusted notebooks
     environment = os.environ | {name: str(home / place) for name, place in places.items()}
     environment.pop("MPLBACKEND", None)
     with (home / "server.log").open("w") as log:

@@ -1,4 +1,4 @@
-"""The releases of PyTorch whose choices of kernel memviz's rules have been held against."""
+"""The releases of PyTorch that memviz's rules were held against, and the cards of MXNet's last."""
 
 import re
 
@@ -21,4 +21,15 @@ def unchecked(version: str) -> str:
     return (
         f"memviz's rules for CUDA are checked against PyTorch {checked}, and this is {version}. "
         "`measure` with gpu= rehearses this release's own code, and shows whether they hold."
+    )
+
+
+def why_mxnet_cannot_use(card: str, capability: tuple[int, int]) -> str:
+    """mxnet-cu112 has machine code and no PTX. Code runs on later cards of its own major."""
+    if 5 <= capability[0] <= 8:
+        return ""
+    age = "new" if capability[0] > 8 else "old"
+    return (
+        f"The {card} (sm_{capability[0]}{capability[1]}) is too {age} for MXNet, whose CUDA build "
+        "runs on sm_50 to sm_89."
     )

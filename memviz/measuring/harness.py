@@ -30,8 +30,8 @@ from memviz.sizing.allowance import Allowance
 from memviz.sizing.axes import Axis
 from memviz.sizing.capacity import Capacity
 from memviz.sizing.verdicts import verdict_for
-from memviz.support.cards import cards_named
-from memviz.support.devices import Device, NoCardError
+from memviz.support.cards import card_named, cards_named
+from memviz.support.devices import Device, NoCardError, stand_in_for
 from memviz.support.errors import DeviceError, EngineError, PlanError, UsageError
 from memviz.support.files import FilePath, require_replaceable
 from memviz.support.progress import Progress, progress_bar
@@ -126,6 +126,7 @@ class Bench:
         """At the sizes and under the Setup that `plan` brings."""
         self.progress: Progress = options.pop("progress", True)
         self._calibrates = options.pop("calibrate", False)
+        rehearses = options.pop("rehearse", False)
         own = {n: options.pop(n) for n in ("warmup", "steps", "seed", "timeout") if n in options}
         workload = open_workload(model, inputs, options, plan)
         if (
@@ -146,6 +147,8 @@ class Bench:
             raise NoCardError(
                 f"{error}{way_out * OPTIONS['gpu'].is_for(self.framework.name)}"
             ) from None
+        if rehearses:
+            chosen = stand_in_for(card_named(workload.gpu))
         if self._calibrates and chosen.is_stand_in:
             raise DeviceError(
                 f"A rehearsal has no clock. Calibrating needs a real {workload.gpu or 'card'}."

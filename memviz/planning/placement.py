@@ -28,13 +28,13 @@ def stage_plan(
     segments: Mapping[str, int] | Sequence[int] | None = None,
     base: Plan | None = None,
     *,
-    parts: str | Iterable[str] = (),
+    parts: str | Iterable[str] | Mapping[str, bool] = (),
 ) -> Plan:
     """Recompute each stage in that many even segments; at 0 a stage keeps everything.
 
     Stages that are left out keep everything too, or stay as they are in `base`. `parts` are
     recomputed in every repeated block of a PyTorch model: `norms`, `activations`, or one of the
-    block's own modules, such as `mlp`.
+    block's own modules, such as `mlp`. With `{"mlp": False}`, a part of `base` is kept again.
     """
     graph = graph.as_planned(base := as_plan(base)) if base else graph
     names = [stage.name for stage in stages(graph)]
@@ -43,11 +43,14 @@ def stage_plan(
             raise UsageError(f"Give a number of segments for each of {', '.join(names)}.")
         segments = dict(zip(names, segments, strict=True))
     recomputed = graph.mask(base) if base else np.zeros(len(graph.topology.forward), np.bool_)
+    named = [parts] if isinstance(parts, str) else parts
+    switches = parts if isinstance(parts, Mapping) else dict.fromkeys(named, True)
+    recomputed &= ~parts_mask(graph, (name for name, is_on in switches.items() if not is_on))
     for name, count in segments.items():
         stage = stage_named(graph, name)
         count = parse_count(count, f"The segments of {name}", least=KEEP_EVERYTHING)
         recomputed[stage.span] = stage_mask(graph, stage, count)
-    recomputed |= parts_mask(graph, [parts] if isinstance(parts, str) else parts)
+    recomputed |= parts_mask(graph, filter(switches.get, switches))
     return graph.plan_for(recomputed, "stages" if base is None else "custom")
 
 

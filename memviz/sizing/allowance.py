@@ -10,7 +10,7 @@ from memviz.support.units import Size, parse_size
 
 @dataclass(frozen=True)
 class Allowance:
-    """Assumed, never predicted or measured. `docs/memory.md` gives the reason for each default."""
+    """Assumed, never predicted or measured. `docs/glossary.md` has the reasons for the defaults."""
 
     context: Size = "768MiB"
     """The CUDA context, with the libraries' kernels and handles."""

@@ -6,11 +6,13 @@ from memviz.core.graph import Graph
 from memviz.core.rates import rates_of
 from memviz.core.setup import TORCH
 from memviz.core.sharding import NONE
+from memviz.core.versions import why_mxnet_cannot_use
 from memviz.models import on_card
 from memviz.simulation.profile import Profile
 from memviz.sizing.allowance import Allowance
 from memviz.sizing.verdicts import Verdict, verdict_for
 from memviz.support.cards import Card, card_or_size
+from memviz.support.errors import PredictionWarning, warn
 from memviz.support.units import MIB, Size, format_size
 
 
@@ -55,8 +57,15 @@ class Capacity:
             return graph
         if graph.framework == TORCH:
             return on_card(graph, self.card.name)
+        if doubt := self._unusable_by(graph):
+            warn(doubt, PredictionWarning)
         rates = rates_of(self.card)
         return graph if graph.rates is rates or graph.timing else replace(graph, own_rates=rates)
+
+    def _unusable_by(self, graph: Graph) -> str:
+        card = self.card if graph.framework == "mxnet" else None
+        why = card and why_mxnet_cannot_use(card.name, card.capability)
+        return f"{why} These figures only say what its memory would hold." if why else ""
 
     def assumptions(self, graph: Graph) -> list[str]:
         """Sentences: the Setup, what is set aside, and the graph's doubts."""
@@ -72,4 +81,4 @@ class Capacity:
         ]
         if graph.setup.keep_output and graph.framework == TORCH and graph.topology.outputs is None:
             said.append("This graph does not know its outputs. Trace again to count them as kept.")
-        return [*said, *graph.doubts]
+        return [*filter(None, [self._unusable_by(graph)]), *said, *graph.doubts]

@@ -24,6 +24,7 @@ from memviz.views.subjects import Planned, profile_of
 
 _MOST_READABLE = 40
 _THICKEST = 3.0
+_LONGEST_LABEL = 32
 
 Groups = list[tuple[str, list[int]]]
 """A label and its forward operators."""
@@ -87,7 +88,7 @@ def fold(profile: Profile, level: str, within: Patterns) -> Folded:
     np.add.at(kept, buffers.starts[is_kept], buffers.nbytes[is_kept])
     boxes = [
         Box(label, len(own), int(kept[own].sum()), profile.rerun[own].mean())
-        for label, own in zip(_trimmed([label for label, _ in groups]), members, strict=True)
+        for label, own in zip(_labels(graph, groups), members, strict=True)
     ]
     box_of = {position: box for box, (_, own) in enumerate(groups) for position in own}
     passing: dict[tuple[int, int], set[int]] = defaultdict(set)
@@ -174,6 +175,29 @@ def _by_stage(graph: Graph, chosen: list[int], rerun: Mask) -> Groups:
         (stage.name, [at for at in chosen if at in stage.operators]) for stage in stages(graph)
     )
     return [group for group in groups if group[1]]
+
+
+def _labels(graph: Graph, groups: Groups) -> list[str]:
+    """No two are the same: those that would be take their first layer's name, and then a number."""
+    labels = [label for label, _ in groups]
+    counts = Counter(labels)
+    for at, (label, own) in enumerate(groups):
+        if (counts[label] > 1 or not label) and own[1:]:
+            times = "".join(re.findall(r" ×\d+$", label))
+            labels[at] = f"{graph.operators[own[0]].name}…{times}"
+    labels = list(map(_shortened, _trimmed(labels)))
+    counts, seen = Counter(labels), Counter[str]()
+    for at, label in enumerate(labels):
+        seen[label] += 1
+        labels[at] += f" ({seen[label]})" * (counts[label] > 1)
+    return labels
+
+
+def _shortened(label: str) -> str:
+    """Its start may have a block's number, and its end has the layer."""
+    start = _LONGEST_LABEL * 2 // 5
+    is_short = len(label) <= _LONGEST_LABEL
+    return label if is_short else f"{label[:start]}…{label[start + 1 - _LONGEST_LABEL :]}"
 
 
 def _trimmed(labels: list[str]) -> list[str]:

@@ -38,6 +38,7 @@ def frame_of(scene: Scene, *, editable: bool = False, preview: bool = False) -> 
             for view in VIEWS
             for each in [replace(scene, view=view)]
         },
+        "hasPool": geometry.has_pool(timeline),
         "editable": editable,
         "preview": preview,
         "room": scene.room,

@@ -13,6 +13,7 @@ from memviz.views.palette import USE_COLOURS
 
 _RANKS = np.argsort(list(USE_COLOURS))
 _MOST_BANDS = 50
+_MOST_OVER_RESERVED = 1.05
 
 
 class Band(NamedTuple):
@@ -45,6 +46,13 @@ def block_floors(timeline: Timeline) -> Integers:
             floors[row], height = height, height + nbytes
         heapq.heappush(alike, (int(blocks.ends[row]), int(floors[row])))
     return floors
+
+
+def has_pool(timeline: Timeline) -> bool:
+    """An allocator that gives every tensor back has a block for each, and no pool to draw."""
+    blocks = timeline.blocks
+    lasting = blocks.nbytes[(blocks.starts == 0) & (blocks.ends == len(timeline.steps))]
+    return bool(lasting.sum() <= _MOST_OVER_RESERVED * timeline.reserved_bytes)
 
 
 def pool_height(timeline: Timeline) -> int:

@@ -10,29 +10,14 @@ import matplotlib as mpl
 import pandas as pd
 from matplotlib.ft2font import FT2Font
 
-from memviz.support.errors import LayoutWarning, warn
+from memviz.support.errors import LayoutWarning, listing, warn
 from memviz.support.table import SHARES, heading
 from memviz.support.units import binary_unit, format_shape
+from memviz.views.letters import escaped, settable
 
-_LATEX = {
-    **{special: f"\\{special}" for special in "#$%&_{}"},
-    "\\": r"\textbackslash{}",
-    "^": r"\textasciicircum{}",
-    "~": r"\textasciitilde{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # after a row's \\ these two would be read as its options
-    "*": "{*}",
-    "−": "$-$",
-    "–": "--",
-    "…": r"\ldots{}",
-    "×": r"$\times$",
-    "√": r"$\surd$",
-    "\n": " ",
-    "\r": " ",
-}
 _POINTS_AN_INCH = 72.27
+_TALLEST_POINTS, _LOOSEST_LINE = 500, 14.5
+"""Less than the text of an article's page, and a line of it at 12 pt."""
 _FONTS = ((9, 4), (8, 3))
 """A size, and the space on each side of a column, in points."""
 _SMALL_TYPE_WIDENS = 1.08
@@ -62,7 +47,7 @@ class Column(NamedTuple):
 def tabular(table: pd.DataFrame, labels: int, inches: float | None) -> str:
     """The first `labels` columns name the rows, and are never left out."""
     if inches is None:
-        return _source(_columns(table)) + "\n"
+        return _pieces(_spelled(_columns(table)), _LOOSEST_LINE) + "\n"
     for columns, shown in _narrower(table, max(labels, 1)):  # noqa: B007, the last is used below
         fitting = [font for font in _FONTS if _points(shown, *font) <= inches * _POINTS_AN_INCH]
         if fitting:
@@ -77,8 +62,9 @@ def tabular(table: pd.DataFrame, labels: int, inches: float | None) -> str:
     note = " ".join(f"To fit {inches:g} in, the table {', and '.join(said)}.".split())
     if said:
         warn(f"{note} To choose, give it only the columns that you want.", LayoutWarning)
+    pieces = _pieces(_spelled(shown), size + 2, "@{}")
     opening = rf"{{\fontsize{{{size}}}{{{size + 2}}}\selectfont\setlength{{\tabcolsep}}{{{gap}pt}}%"
-    return "\n".join([*[f"% {note}"] * bool(said), opening, _source(shown, "@{}") + "}%\n"])
+    return "\n".join([*[f"% {note}"] * bool(said), opening, pieces + "}%\n"])
 
 
 def _narrower(table: pd.DataFrame, labels: int) -> Iterator[tuple[list[Column], list[Column]]]:
@@ -159,13 +145,38 @@ def _unit(name: str, sizes: list[float]) -> tuple[str, float, int]:
     ) else 1 if least / unit[1] < 100 else 0
 
 
+def _spelled(columns: list[Column]) -> list[Column]:
+    texts = (text for each in columns for text in (each.heading, *each.cells))
+    if names := dict.fromkeys(each for each in texts if settable(each) != each):
+        said = f"pdflatex lacks letters of {listing(names, 3)}, which are spelled in Latin ones."
+        warn(said, LayoutWarning)
+    return columns
+
+
+def _pieces(columns: list[Column], line_points: float, edge: str = "") -> str:
+    """A tabular cannot break across pages, so a long one becomes several."""
+    count, head = len(columns[0].cells), max(len(each.head) for each in columns)
+    most = max(int(_TALLEST_POINTS / line_points) - head - 1, 1)
+    if count <= most:
+        return _source(columns, edge)
+    starts = range(0, count, most)
+    note = (
+        f"{count:,} rows pass a page, so they are set as {len(starts)} tabulars. Put them in the "
+        f"text: a float cannot break. For one tabular, give {most} rows or fewer."
+    )
+    warn(note, LayoutWarning)
+    parts = ([e._replace(cells=e.cells[at : at + most]) for e in columns] for at in starts)
+    joint = "\\par\\medskip\\noindent\n"
+    return f"% {note}\n{{}}\\noindent\n" + joint.join(_source(each, edge) for each in parts)
+
+
 def _source(columns: Sequence[Column], edge: str = "") -> str:
     height = max(len(each.head) for each in columns)
     heads = [each.head + [""] * (height - len(each.head)) for each in columns]
 
     def rows(cells: list[list[str]]) -> list[str]:
-        escaped = ([cell.translate(str.maketrans(_LATEX)) for cell in each] for each in cells)
-        return [" & ".join(row) + r" \\" for row in zip(*escaped, strict=True)]
+        texts = (list(map(escaped, each)) for each in cells)
+        return [" & ".join(row) + r" \\" for row in zip(*texts, strict=True)]
 
     alignment = "".join("r" if each.is_number else "l" for each in columns)
     opening = [rf"\begin{{tabular}}{{{edge}{alignment}{edge}}}", r"\toprule", *rows(heads)]
@@ -176,7 +187,9 @@ def _source(columns: Sequence[Column], edge: str = "") -> str:
 
 def _points(columns: Sequence[Column], size: int, gap: int) -> float:
     """The width in Computer Modern, which is wider than Times."""
-    ems = sum(max(sum(map(_ems, text)) for text in {*e.head, *e.cells, ""}) for e in columns)
+    ems = sum(
+        max(sum(map(_ems, settable(text))) for text in {*e.head, *e.cells, ""}) for e in columns
+    )
     return _SMALL_TYPE_WIDENS * size * ems + 2 * gap * (len(columns) - 1)
 
 

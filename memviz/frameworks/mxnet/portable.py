@@ -47,6 +47,7 @@ class PortableSymbol:
             document = _block_document(model, names, training=workload.training)
             weights = model.collect_params().items()
             constants = frozenset(name for name, each in weights if each.grad_req == "null")
+            document = _with_shapes(document, {name: each.shape for name, each in weights})
         else:
             document = model if isinstance(model, Document) else Document.of(model)
         if workload.until is not None:
@@ -118,6 +119,17 @@ def _block_document(block: Any, names: list[str], *, training: bool) -> Document
     if block is original:
         return document
     return Outline.of(document).marked(document, block.plan)
+
+
+def _with_shapes(document: Document, shapes: Mapping[str, Shape | None]) -> Document:
+    """A weight's variable keeps the shape that it first had, when part of it may have been open."""
+    known = {name: str(each) for name, each in shapes.items() if each and min(each) > 0}
+    return document.with_nodes(
+        node.with_attrs({"__shape__": known[node.name]})
+        if node.is_variable and node.name in known
+        else node
+        for node in document.nodes
+    )
 
 
 def call_block(block: Any, names: list[Any]) -> tuple[Document, Any]:

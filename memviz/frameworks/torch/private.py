@@ -21,6 +21,9 @@ from torch.utils import _python_dispatch, _pytree
 
 pytree = _pytree
 
+COMPILER = "torch._dynamo"
+"""An optimizer imports it, which takes as long as PyTorch itself."""
+
 # Dispatch.
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 current_mode = _python_dispatch._get_current_dispatch_mode

@@ -64,6 +64,10 @@ class TimelineView {
     this.model.save_changes();
   }
 
+  get isZoomed() {
+    return Object.entries(WHOLE).some(([edge, share]) => this.look[edge] !== share);
+  }
+
   build() {
     this.element.classList.add("memviz-timeline");
     this.above = add(this.element, "div", "memviz-above");
@@ -131,6 +135,7 @@ class TimelineView {
     this.hasAsked = false;
     if (this.search.value || this.canvas.matches(":hover, :focus")) this.askForDetails();
     this.buttons.fitted.hidden = !this.frame.plain;
+    this.buttons.pool.hidden = !(this.frame.hasPool || this.frame.getsPool);
     const click = this.frame.editable ? ", click to keep or drop" : "";
     this.hint.textContent = `Hover for details${click}. ${GESTURES}`;
     this.select(-1);
@@ -155,7 +160,7 @@ class TimelineView {
 
   paintNow() {
     const { frame, look, theme } = this;
-    const view = frame.preview ? "stack" : look.view;
+    const view = frame.preview || !frame.hasPool ? "stack" : look.view;
     const ceiling = frame.ceilings[view][Number(look.fitted)];
     const colours = frame.roleKeys.map((key, at) => (at === KEPT && theme.kept) || key.colour);
     this.painted = paint(this.canvas, {
@@ -169,6 +174,7 @@ class TimelineView {
       button.ariaPressed = String(name === "fitted" ? look.fitted : name === view);
     }
     this.canvas.ariaLabel = `Memory over the step, peak ${formatSize(frame.peak)}. ${KEYS}`;
+    this.canvas.toggleAttribute("data-zoomed", this.isZoomed);
     Object.assign(this.canvas.dataset, { peak: frame.peak, window: `${look.left} ${look.right}` });
   }
 
@@ -316,7 +322,7 @@ class TimelineView {
       "=": zoomIn,
       "-": () => this.scale("left", "right", 0.5, 2),
       0: showAll,
-      Escape: showAll,
+      Escape: this.isZoomed && showAll, // or else it is the notebook's
     }[event.key];
     if (!action || event.ctrlKey || event.metaKey || (event.shiftKey && event.key === "Enter")) return;
     event.preventDefault();
@@ -325,28 +331,17 @@ class TimelineView {
   }
 }
 
-/** JupyterLab would take keys such as `d d` for its own. It heeds only the focused element's mark. */
-function claimKeys({ target }) {
-  if (target.closest(".memviz")) target.dataset.lmSuppressShortcuts = "true";
-}
-
-function render({ model, el }) {
-  const timeline = new TimelineView(model, el);
+/** Returns a function that takes it down again. */
+function mount(model, element) {
+  const timeline = new TimelineView(model, element);
   const [receive, draw] = [() => timeline.receive(), () => timeline.draw()];
-  model.on("change:frame", receive);
-  model.on("change:steady", receive);
-  model.on("change:look", draw);
+  const listeners = Object.entries({ "change:frame": receive, "change:steady": receive, "change:look": draw });
+  listeners.forEach((each) => model.on(...each));
   const watchers = [new ResizeObserver(draw), new MutationObserver(draw)];
-  watchers[0].observe(el);
+  watchers[0].observe(element);
   watchers[1].observe(document.body, { attributes: true, childList: true }); // a change of theme
-  const claim = (event) => claimKeys(event);
-  document.addEventListener("focusin", claim);
-  model.send({ kind: "shown" });
   return () => {
     watchers.forEach((watcher) => watcher.disconnect());
-    document.removeEventListener("focusin", claim);
-    model.off("change:frame", receive);
-    model.off("change:steady", receive);
-    model.off("change:look", draw);
+    listeners.forEach((each) => model.off(...each));
   };
 }

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import anywidget
+import ipywidgets as widgets
 import traitlets
 
 from memviz.views.explorer.state import Look
@@ -25,9 +26,8 @@ def _traits(frame: Frame, look: Look) -> dict[str, Any]:
     return {"names": frame.names, "steady": steady, "frame": drawing, "look": look._asdict()}
 
 
-class Canvas(anywidget.AnyWidget):  # type: ignore[misc]
-    _esm = f"{SCRIPT}\nexport default {{ render }};"
-    _css = asset("explorer.css")
+class Canvas(widgets.Widget):  # type: ignore[misc]
+    """What is drawn. It is no anywidget, since one that is slow to load never gets an update."""
 
     names = traitlets.Dict().tag(sync=True)
     steady = traitlets.Dict().tag(sync=True)
@@ -43,3 +43,10 @@ class Canvas(anywidget.AnyWidget):  # type: ignore[misc]
         with self.hold_sync():  # one message, with only what has changed
             for name, value in _traits(frame, look).items():
                 setattr(self, name, value)
+
+
+class CanvasView(anywidget.AnyWidget):  # type: ignore[misc]
+    _esm = f"{SCRIPT}\n{asset('notebook.js')}"
+    _css = asset("explorer.css")
+
+    canvas = traitlets.Instance(Canvas).tag(sync=True, **widgets.widget_serialization)

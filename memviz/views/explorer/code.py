@@ -1,6 +1,7 @@
 """The Python that gives what an explorer shows. It stands alone, or names what the user has."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,9 @@ from memviz.views.explorer.exploration import Exploration, Inspection, allocator
 from memviz.views.explorer.state import State
 
 _DEFAULTS = ("stack", None, False)
+_GRAPH = "explored"
+_ASSIGNED = {_GRAPH, "retraced", "plan", "pinned", "profile"}
+"""No code reads these from the user, so that one explorer's never spoils another's."""
 
 
 @dataclass
@@ -54,7 +58,7 @@ class Sources:
 
     def _variable(self, value: object) -> str:
         names = (name for name, each in list(self.variables.items()) if each is value)
-        return next((name for name in names if not name.startswith("_")), "")
+        return next((name for name in names if name[0] != "_" and name not in _ASSIGNED), "")
 
     def _expression(self, value: Any) -> str:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -87,30 +91,30 @@ def python_of(shown: Exploration | Inspection, sources: Sources) -> str:
         lines = [_call("mv.plot.timeline", sources.of_saved(shown.subject), **options)]
     else:
         states = {"pinned": shown.state.pinned, "profile": shown.state}
-        given = {name: sources.of_saved(s.given) for name, s in states.items() if s and s.given}
-        lines = [f"graph = {sources.of_graph(shown.graph)}"]
-        if "pinned" in options and given.get("profile") == "plan":  # the pin's recipe rebinds it
-            lines, given["profile"] = [*lines, "given = plan"], "given"
+        graph, lines = sources.of_graph(shown.graph), []
+        if not graph.isidentifier():
+            graph, lines = _GRAPH, [f"{_GRAPH} = {graph}"]
         for name, state in states.items():
-            lines += [f"plan = {given[name]}"] if name in given else []
-            if state:
-                traced = shown.traced_for(state.changes, shown.state.capacity)
-                source = "graph" if traced is shown.graph else "retraced"
-                lines += [f"{source} = {sources.of_saved(traced)}"] if source != "graph" else []
-                lines += _simulation(name, state, source, shown)
+            if state is None:
+                continue
+            lines += [f"plan = {sources.of_saved(state.given)}"] if state.given else []
+            lines += [re.sub(r"\bgraph\b", graph, each, count=1) for each in state.recipe]
+            traced = shown.traced_for(state.changes, shown.state.capacity)
+            source = graph if traced is shown.graph else "retraced"
+            lines += [f"{source} = {sources.of_saved(traced)}"] if source != graph else []
+            lines.append(f"{name} = {_simulation(state, source, shown)}")
         lines.append(_call("mv.plot.timeline", "profile", **options))
-    needed = (line for line in lines if line not in ("graph = graph", "plan = plan"))
-    return "\n".join(["import memviz as mv", "", *needed])
+    return "\n".join(["import memviz as mv", "", *lines])
 
 
-def _simulation(name: str, state: State, source: str, shown: Exploration) -> list[str]:
-    """`source` is `graph`, or the name of its trace for other kernels."""
+def _simulation(state: State, source: str, shown: Exploration) -> str:
+    """`source` names the graph, or its trace for other kernels."""
     changed = {key: repr(value) for key, value in sorted(state.changes)}
     sized = _call(f"{source}.at", **changed) if changed else source
     options = {"allocator": repr(rule)} if (rule := allocator_of(state)) else {}
     is_other = shown.runs_other_operators(state.changes, shown.state.capacity)
     plan = f"{source}.adopt(plan)" if is_other else "plan"
-    return [*state.recipe, f"{name} = {_call('mv.simulate', sized, plan, **options)}"]
+    return _call("mv.simulate", sized, plan, **options)
 
 
 def _call(function: str, /, *arguments: str, **options: str) -> str:

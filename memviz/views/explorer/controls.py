@@ -1,7 +1,7 @@
 """The controls. Each shows the exploration's state, and asks for changes to it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from html import escape
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 import ipywidgets as widgets
 
 from memviz.core.graph import Graph
+from memviz.core.optimizers import ADAMW_8_BIT, FUSED_ADAMW, OPTIMIZER_TITLES
+from memviz.core.setup import TORCH
 from memviz.core.sharding import ENGINES
 from memviz.core.workload import OPTIONS
 from memviz.planning.placement import KEEP_EVERYTHING, stops
@@ -16,12 +18,21 @@ from memviz.sizing.gpus import gpus
 from memviz.structure.stages import Stage
 from memviz.support.units import PRECISIONS, Size, format_size
 from memviz.views.explorer.exploration import CUSTOM, SLIDERS, STRATEGIES, SUBLINEAR, Exploration
-from memviz.views.explorer.state import SIZES
+from memviz.views.explorer.state import SIZES, VARIANTS
+from memviz.views.scene import deciding_bytes
 
-_NO_CARD = "none"
+_NO_CARD, _AS_GIVEN = "none", 0
 
-Change = Callable[[Callable[[], object]], None]
-"""Runs an edit of the exploration, then shows the result or the error."""
+_RANKS = (4, 8, 16, 32, 64, 128)
+_NEEDS_THE_MODEL = "This traces the model again. Give `explore` the model itself."
+
+Change = Callable[[Callable[[], object], Any], None]
+"""Runs an edit of the exploration, then shows the result, or the error in that widget."""
+Vary = Callable[[str, Any], object]
+
+
+def note() -> Any:
+    return widgets.HTML().add_class("memviz-note")
 
 
 def box(children: list[Any], css: str, kind: Any = widgets.HBox) -> Any:
@@ -47,8 +58,11 @@ class SliderRow:
 
 
 class Controls:
-    def __init__(self, exploration: Exploration, change: Change) -> None:
+    def __init__(
+        self, exploration: Exploration, change: Change, variants: dict[str, Any], vary: Vary | None
+    ) -> None:
         self._exploration, self._change, self._showing = exploration, change, False
+        self._variants = variants
         graph = exploration.graph
         self.stages = {stage.name: SliderRow(stage.name) for stage in exploration.stages}
         self.parts = {
@@ -72,6 +86,18 @@ class Controls:
         )
         self.capacity = widgets.Dropdown(description="GPU", layout={"width": "250px"})
         self._cards = [_NO_CARD, *gpus().index]
+        self.optimizer = widgets.Dropdown(
+            options=_optimizers(graph), description="optimizer", layout={"width": "250px"}
+        )
+        self.lora = _variant("LoRA", _RANKS, "rank {}", variants.get("lora"), "250px")
+        self.quantize = _variant(
+            "quantize", ("nf4", "int8"), "{}", variants.get("quantize"), "215px"
+        )
+        for name in VARIANTS:
+            if vary:
+                self._on(getattr(self, name), partial(vary, name))
+            else:
+                getattr(self, name).disabled, getattr(self, name).tooltip = True, _NEEDS_THE_MODEL
 
         for name, switch in self.parts.items():
             self._on(switch, partial(exploration.set_part, name))
@@ -81,7 +107,7 @@ class Controls:
         self._on(self.budget.slider, self._move_budget)
         self._on(self.threshold.slider, exploration.set_threshold)
         self._on(self.strategy, exploration.set_strategy)
-        for name in SIZES:
+        for name in (*SIZES, "optimizer"):
             self._on(getattr(self, name), partial(exploration.set_size, name))
         self._on(
             self.capacity, lambda card: exploration.set_capacity(None if card == _NO_CARD else card)
@@ -95,13 +121,22 @@ class Controls:
             self.budget.widget,
             box([self.strategy, self.batch], "memviz-wrap"),
             box([self.capacity, self.dtype], "memviz-wrap"),
+            box([self.optimizer], "memviz-wrap"),
+            *[box([self.lora, self.quantize], "memviz-wrap")]
+            * OPTIONS["lora"].is_for(graph.framework),
             *[box([self.sharding, self.cards], "memviz-wrap")]
             * OPTIONS["sharding"].is_for(graph.framework),
             self.threshold.widget,
         ]
         if graph.length:
             others.insert(1, self.lengths.widget)
-        columns = [box(column, "memviz-controls", widgets.VBox) for column in (sliders, others)]
+        self._columns, self.notes = (sliders, others), (note(), note())
+        for at, row in (*enumerate(sliders), *enumerate(others)):
+            row.layout.order = str(2 * at)  # which leaves a place for a note under each
+        columns = [
+            box([*rows, own], "memviz-controls", widgets.VBox)
+            for rows, own in zip(self._columns, self.notes, strict=True)
+        ]
         self.widget = box(columns, "memviz-columns")
 
     def show(self) -> None:
@@ -124,7 +159,7 @@ class Controls:
         for name, switch in self.parts.items():
             switch.value = name in state.parts
 
-        self.budget.slider.disabled = not exploration.has_frontier
+        self.budget.slider.disabled = not exploration.has_curve
         if not exploration.has_frontier:
             self.budget.show(None, 0, "searching…")
         elif exploration.point is None and state.plan.recomputed:
@@ -132,7 +167,10 @@ class Controls:
         elif exploration.point is None:
             self.budget.show(0, len(exploration.frontier) + 1, "no limit")
         else:
-            caption = format_size(exploration.profile.peak_bytes)
+            nbytes = deciding_bytes(exploration.profile, state.capacity)
+            caption = (
+                f"{format_size(nbytes)} {exploration.scene.noun if state.capacity else 'peak'}"
+            )
             self.budget.show(exploration.point + 1, len(exploration.frontier) + 1, caption)
 
         self.threshold.widget.layout.display = None if state.strategy == SUBLINEAR else "none"
@@ -154,6 +192,9 @@ class Controls:
         self.strategy.value, self.capacity.value = state.strategy, state.capacity or _NO_CARD
         for name in SIZES:
             getattr(self, name).value = getattr(graph, name) or 0
+        self.optimizer.value = graph.setup.optimizer
+        for name in VARIANTS:
+            getattr(self, name).value = self._variants.get(name) or _AS_GIVEN
         if length := graph.length:
             nearest = min(self._lengths, key=lambda each: abs(math.log(each / length)))
             self.lengths.show(self._lengths.index(nearest), len(self._lengths), "tokens")
@@ -167,12 +208,36 @@ class Controls:
         else:
             self._exploration.set_point(position - 1)
 
+    def note_under(self, control: Any) -> Any:
+        [(row, own)] = (
+            (row, own)
+            for rows, own in zip(self._columns, self.notes, strict=True)
+            for row in rows
+            if control in row.children
+        )
+        own.layout.order = str(int(row.layout.order) + 1)
+        return own
+
     def _on(self, control: Any, edit: Callable[[Any], object]) -> None:
         def changed(event: dict[str, Any]) -> None:
             if not self._showing:
-                self._change(partial(edit, event["new"]))
+                self._change(partial(edit, event["new"]), self.note_under(control))
 
         control.observe(changed, "value")
+
+
+def _optimizers(graph: Graph) -> list[tuple[str, str]]:
+    """Those that need no trace, and the graph's own."""
+    is_torch = graph.framework == TORCH
+    names = [e for e in OPTIMIZER_TITLES if is_torch or e not in (FUSED_ADAMW, ADAMW_8_BIT)]
+    return [(OPTIMIZER_TITLES.get(e, e), e) for e in dict.fromkeys([*names, graph.setup.optimizer])]
+
+
+def _variant(name: str, usual: Sequence[Any], wording: str, own: Any, width: str) -> Any:
+    options = [("as the model is", _AS_GIVEN), *((wording.format(each), each) for each in usual)]
+    if own and own not in usual:
+        options.append((wording.format(own) if isinstance(own, int) else "your config", own))
+    return widgets.Dropdown(options=options, description=name, layout={"width": width})
 
 
 def _worded(capacity: Size) -> str:

@@ -1,8 +1,7 @@
 """What the explorer shows and how it changes, with no widget in it."""
 
 import copy
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from typing import Any
@@ -27,14 +26,17 @@ from memviz.structure.stages import stages
 from memviz.support.errors import NeedsTraceError, UsageError
 from memviz.support.table import Table
 from memviz.support.units import Size
+from memviz.views.explorer.reasons import why_no_lower
 from memviz.views.explorer.state import Changes, Look, Point, State, changed
-from memviz.views.scene import Scene, scene_of, without_plan
+from memviz.views.scene import Scene, deciding_bytes, scene_of, without_plan
 
 SLIDERS, CUSTOM, SUBLINEAR = "stage sliders", "custom", "sublinear"
 STRATEGIES = (SLIDERS, *ALLOCATOR_STRATEGIES, *classics.CLASSIC_PLANS, STRATEGY)
 
-_ONE_GESTURE_SECONDS = 1.0
 _MOST_FRONTIERS = 8
+
+Curve = list[tuple[float, int]]
+"""For each plan of the frontier, its extra time and the figure that decides."""
 
 
 class Inspection:
@@ -72,10 +74,10 @@ class Exploration:
         self.stages, self.parts = stages(graph), list(parts(graph))
         self._sized = lru_cache(maxsize=4)(self._graph_at)
         self._simulated = lru_cache(maxsize=3)(self._profile_at)
-        self._curve = lru_cache(maxsize=4)(self._curve_at)
         self._frontiers: dict[Changes, Table] = {}
+        self._curves: dict[tuple[Changes, Size | None], Curve] = {}
         self._history: list[State] = []
-        self._gesture, self._gesture_time, self._no_verdict = "", 0.0, ""
+        self._gesture = self._no_verdict = ""
         self.state = State(capacity=capacity)
         self._take(graph.plan if plan is None else plan, capacity)
         self._first = self.state
@@ -111,14 +113,16 @@ class Exploration:
     @property
     def searched_at(self) -> Changes:
         """Those of the sizes shown that need no new trace. The budget's plans are made for them."""
-        return frozenset(each for each in self.state.changes if self.graph.takes(**dict([each])))
+        return self._without_trace(self.state.changes)
+
+    def _without_trace(self, changes: Changes) -> Changes:
+        return frozenset(each for each in changes if self.graph.takes(**dict([each])))
 
     def search(self, sizes: Changes) -> Table:
         """It changes nothing that is shown, and so needs no lock."""
         if (found := self._frontiers.get(sizes)) is None:
             found = best_plans(self.graph.at(**dict(sizes)), "quick", progress=False)
-            latest = list(self._frontiers.items())[1 - _MOST_FRONTIERS :]
-            self._frontiers = dict(latest) | {sizes: found}
+            self._frontiers = _latest(self._frontiers) | {sizes: found}
         return found
 
     @property
@@ -137,19 +141,33 @@ class Exploration:
 
     def follow_frontier(self) -> None:
         """A budget's plan for other sizes gives way to the like one for these. It is no edit."""
-        if (point := self.state.point) and self.point is None and self.has_frontier:
+        if (point := self.state.point) and self.point is None and self.has_curve:
             apart = (self.frontier["slowdown"] - point.slowdown).abs()
             history, self._history = self._history, []
-            self.set_point(len(apart) - 1 if point.is_least else int(apart.argmin()))
+            self.set_point(self._least_row if point.is_least else int(apart.argmin()))
             self._history, self._gesture = history, ""
 
-    def frontier_here(self) -> list[tuple[float, int]]:
-        """The frontier's extra times and peaks on the card and in the dtype shown."""
-        return self._curve(self.state.changes, self.state.capacity)
+    def curve_at(self, changes: Changes, capacity: Size | None) -> Curve:
+        """As `search`, it needs no lock."""
+        if (found := self._curves.get((changes, capacity))) is None:
+            plans = self.search(self._without_trace(changes))["plan"]
+            profiles = (self._profile_at(changes, capacity, plan) for plan in plans)
+            found = [(each.slowdown, deciding_bytes(each, capacity)) for each in profiles]
+            self._curves = _latest(self._curves) | {(changes, capacity): found}
+        return found
 
-    def _curve_at(self, changes: Changes, capacity: Size | None) -> list[tuple[float, int]]:
-        profiles = (self._profile_at(changes, capacity, plan) for plan in self.frontier["plan"])
-        return [(profile.slowdown, profile.peak_bytes) for profile in profiles]
+    @property
+    def curve(self) -> Curve:
+        return self.curve_at(self.state.changes, self.state.capacity)
+
+    @property
+    def has_curve(self) -> bool:
+        return self.has_frontier and (self.state.changes, self.state.capacity) in self._curves
+
+    @property
+    def _least_row(self) -> int:
+        """On a card, the least peak may fragment more than one just above it."""
+        return min(range(len(curve := self.curve)), key=lambda row: curve[row][1])
 
     @cached_property
     def thresholds(self) -> list[int]:
@@ -184,13 +202,12 @@ class Exploration:
     def drawn_with(self) -> dict[str, Any]:
         """The arguments from which both `scene_of` and `plot.timeline` make the picture."""
         state, graph = self.state, self.profile.graph
-        has_segments = state.look.view == "pool" and graph.device == "cuda"
         return {
             "view": state.look.view,
             "plain": True,
             "pinned": self.pinned,
             "capacity": state.capacity,
-            "iteration": (has_segments or graph.sharding != NONE) and state.capacity is None,
+            "iteration": graph.sharding != NONE and state.capacity is None,
         }
 
     def remarks(self) -> list[str]:
@@ -221,28 +238,31 @@ class Exploration:
     def set_part(self, name: str, is_on: bool) -> None:
         chosen = {*self.state.parts, name} if is_on else set(self.state.parts) - {name}
         parts = tuple(each for each in self.parts if each in chosen)
-        if None in self.state.segments.values():  # a switch starts afresh from a custom plan
-            self._slide("", dict.fromkeys(self.state.segments, 0), parts)
-        else:
-            self._slide("", {}, parts)
+        self._slide("", {}, parts)
 
     def _slide(self, gesture: str, moved: dict[str, int], parts: tuple[str, ...]) -> None:
-        segments = {**self.state.segments, **moved}
+        state = self.state
+        segments = {**state.segments, **moved}
         known = {name: each for name, each in segments.items() if each is not None}
         recipe: tuple[str, ...]
         if known == segments:
             plan, recipe = stage_plan(self.graph, known, parts=parts), (_stage_line(known, parts),)
-            changes: dict[str, Any] = {"strategy": SLIDERS, "parts": parts, "given": None}
-        else:
-            plan, changes = stage_plan(self.graph, moved, self.state.plan), {"strategy": CUSTOM}
-            opening = f"plan = mv.stage_plan(graph, {{{gesture!r}:"
-            earlier = [line for line in self.state.recipe[-1:] if not line.startswith(opening)]
-            recipe = (*self.state.recipe[:-1], *earlier, f"{opening} {moved[gesture]}}}, plan)")
-        self._go(gesture, plan=plan, recipe=recipe, segments=segments, point=None, **changes)
+            changes: dict[str, Any] = {"strategy": SLIDERS, "given": None}
+        else:  # a stage that is at no stop stays as it is, but for the part that is switched
+            switches = {name: name in parts for name in (*state.parts, *parts)}
+            moved = moved or known
+            plan, changes = stage_plan(self.graph, moved, state.plan, parts=switches), {}
+            ending = f", parts={switches})" if switches else ")"
+            is_same_drag = gesture == self._gesture != ""
+            earlier = state.recipe[: -1 if is_same_drag and state.strategy == CUSTOM else None]
+            recipe = (*earlier, f"plan = mv.stage_plan(graph, {moved}, plan{ending}")
+            changes["strategy"] = CUSTOM
+        changes |= {"segments": segments, "parts": parts}
+        self._go(gesture, plan=plan, recipe=recipe, point=None, **changes)
 
     def set_strategy(self, name: str) -> None:
         if name == STRATEGY:
-            self.set_point(len(self.frontier) - 1)
+            self.set_point(self._least_row)
         elif name == SUBLINEAR:
             best = classics.best_threshold(self.graph)
             self.set_threshold(self.thresholds.index(best) if best in self.thresholds else 0)
@@ -268,7 +288,7 @@ class Exploration:
         changes = ", ".join(f"{name}={value!r}" for name, value in sorted(sizes))
         graph = f"graph.at({changes})" if sizes else "graph"
         line = f'plan = mv.frontier({graph}, "quick").plan[{row}]'
-        point = Point(sizes, row, frontier["slowdown"][row], row == len(frontier) - 1)
+        point = Point(sizes, row, frontier["slowdown"][row], row == self._least_row)
         self._adopt("budget", frontier["plan"][row], STRATEGY, line, point=point)
 
     def set_plan(self, plan: Plan) -> None:
@@ -311,8 +331,8 @@ class Exploration:
         else:
             self._adopt("", plan, CUSTOM, given=plan, **changes)
 
-    def toggle(self, position: int, *, keep: bool) -> None:
-        """`position` is in the graph shown, where other sizes may run other operators."""
+    def toggle(self, position: int, *, keep: bool) -> str:
+        """`position` is in the graph shown. Where a drop frees nothing, this returns why."""
         keys, shown = self.graph.topology.keys, self.profile.graph.operators[position]
         if self.profile.graph.topology.keys != keys:
             if shown.key not in keys:
@@ -325,7 +345,19 @@ class Exploration:
         [(verb, layer)] = edit.items()
         line = f"plan = mv.edit_plan(graph, plan, {verb}={layer!r})"
         plan, state = edit_plan(self.graph, self.state.plan, **edit), self.state
-        self._adopt("", plan, CUSTOM, *state.recipe, line, given=state.given)
+        segments, parts = sliders_of(self.graph, plan)
+        if None in segments.values():  # only the stages that it has changed leave their stops
+            differs, parts = self.graph.mask(plan) != self.graph.mask(state.plan), state.parts
+            segments = {
+                e.name: None if differs[e.span].any() else state.segments[e.name]
+                for e in self.stages
+            }
+        before = self.scene, deciding_bytes(self.profile, state.capacity)
+        sliders = {"segments": segments, "parts": parts}
+        self._adopt("", plan, CUSTOM, *state.recipe, line, given=state.given, **sliders)
+        if keep or deciding_bytes(self.profile, state.capacity) < before[1]:
+            return ""
+        return why_no_lower(shown.name, before[0].timeline, self.scene.timeline)
 
     def set_size(self, name: str, value: Any) -> None:
         """One card needs no engine, and several do."""
@@ -334,7 +366,10 @@ class Exploration:
             sizes["cards"] = 1
         elif name == "cards" and value != 1 and self.profile.graph.sharding == NONE:
             sizes["sharding"] = FSDP
-        self._go(name, changes=changed(self.state.changes, **sizes))
+        changes = changed(self.state.changes, **sizes)
+        if name == "optimizer" and value == self.graph.setup.optimizer:  # it may be a traced one
+            changes -= {(name, value)}
+        self._go(name, changes=changes)
 
     def set_capacity(self, capacity: Size | None) -> None:
         self._go("", capacity=capacity)
@@ -345,6 +380,10 @@ class Exploration:
 
     def toggle_pin(self) -> None:
         self._go("", pinned=None if self.state.pinned else self.state)
+
+    def begin_gesture(self) -> None:
+        """A button or a key has gone down, so what follows is another step to undo."""
+        self._gesture = ""
 
     def undo(self) -> None:
         if self._history:
@@ -361,19 +400,17 @@ class Exploration:
 
     def _go(self, gesture: str, **changes: Any) -> None:
         """One drag of one control, however many values it passes, is one step to undo."""
-        before, now = self.state, time.monotonic()
+        before = self.state
         self._show(replace(before, **changes))
-        continues = (
-            gesture == self._gesture != "" and now - self._gesture_time < _ONE_GESTURE_SECONDS
-        )
-        if self.state != before and not (continues and self._history):
-            self._history.append(before)
-        self._gesture, self._gesture_time = gesture, now
+        if self.state != before:
+            if not (gesture == self._gesture != "" and self._history):
+                self._history.append(before)
+            self._gesture = gesture
 
     def _show(self, state: State) -> None:
         """An impossible change leaves everything as it was."""
         before = vars(self).copy()
-        del before["_frontiers"]  # a search may end meanwhile
+        del before["_frontiers"], before["_curves"]  # a search may end meanwhile
         try:
             self.state = state
             self.profile, self.pinned = (
@@ -384,6 +421,10 @@ class Exploration:
         except BaseException:
             vars(self).update(before)
             raise
+
+
+def _latest(found: Mapping[Any, Any]) -> dict[Any, Any]:
+    return dict(list(found.items())[1 - _MOST_FRONTIERS :])
 
 
 def allocator_of(state: State) -> str | None:

@@ -2,7 +2,7 @@
 
 const content = JSON.parse(document.getElementById("content").textContent);
 const { budget, caption, strategy } = document.getElementById("controls").elements;
-const FRONTIER = "along the frontier";
+const ON_THE_SLIDER = "the slider's plan";
 
 function bytesOf(base64) {
   const letters = atob(base64);
@@ -24,13 +24,17 @@ const model = {
   get: (name) => model.values[name],
   on: (event, listener) => (model.listeners[event] = listener),
   set(name, value) {
+    const isOtherView = name === "look" && value.view !== model.values.look.view;
     model.values[name] = value;
     model.listeners[`change:${name}`]?.();
+    if (isOtherView) choose();
   },
   save_changes() {},
   send({ kind, row }) {
-    const distances = content.points.map((point) => Math.abs(point.row - row));
-    if (kind === "point") choosePoint(distances.indexOf(Math.min(...distances)));
+    if (kind !== "point") return;
+    const distances = content.points.map((point) => Math.abs((point.row ?? Infinity) - row));
+    [budget.value, strategy.value] = [distances.indexOf(Math.min(...distances)), ON_THE_SLIDER];
+    choose();
   },
 };
 
@@ -45,25 +49,23 @@ async function show(packed) {
   kept?.forEach((bytes, at) => (rows[at].cells[column].textContent = formatSize(bytes)));
 }
 
-function choosePoint(at) {
-  [budget.value, strategy.value] = [at, FRONTIER];
-  caption.value = formatSize(content.points[at].peak);
-  show(content.points[at].frame);
-}
-
-function chooseStrategy() {
-  if (strategy.value === FRONTIER) return choosePoint(budget.valueAsNumber);
-  caption.value = "off the frontier";
-  return show(content.strategies[strategy.value]);
+function choose() {
+  const point = content.strategies[strategy.value] ?? content.points[budget.valueAsNumber];
+  caption.value = point.caption;
+  budget.classList.toggle("off", strategy.value !== ON_THE_SLIDER);
+  return show(point.frames[model.values.look.view] ?? point.frames.stack);
 }
 
 const darkness = matchMedia("(prefers-color-scheme: dark)");
 (darkness.onchange = () => (document.body.dataset.jpThemeLight = !darkness.matches))();
-for (const name of [...Object.keys(content.strategies), FRONTIER]) strategy.add(new Option(name));
-strategy.value = "as saved";
-Object.assign(budget, { max: content.points.length - 1, value: 0 });
-budget.oninput = () => choosePoint(budget.valueAsNumber);
-strategy.onchange = chooseStrategy;
-budget.form.hidden = !content.points.length;
-await chooseStrategy();
-render({ model, el: document.getElementById("timeline") });
+for (const name of [ON_THE_SLIDER, ...Object.keys(content.strategies)]) strategy.add(new Option(name));
+budget.max = content.points.length - 1;
+budget.value = content.points.findIndex((point) => point.name === "as saved");
+budget.oninput = () => {
+  strategy.value = ON_THE_SLIDER;
+  choose();
+};
+strategy.onchange = choose;
+budget.form.hidden = !Object.keys(content.strategies).length;
+await choose();
+mount(model, document.getElementById("timeline"));

@@ -12,7 +12,7 @@ from memviz.support.units import format_share, format_size
 from memviz.views.explorer.exploration import Exploration, Inspection
 from memviz.views.frames import Frame, frame_of
 from memviz.views.palette import USE_COLOURS
-from memviz.views.scene import differences
+from memviz.views.scene import deciding_bytes, differences, has_segments
 
 _LISTED = 8
 _TICK = 0.2
@@ -52,32 +52,41 @@ def frame_with_text(
         texts = {"above": _summary(shown) + remarks, "beside": _alive(shown.scene.timeline)}
         texts |= _frontier(shown)
     names, drawing = frame_of(shown.scene, editable=editable, preview=preview)
-    return Frame(names, drawing | texts)
+    gets_pool = isinstance(shown, Exploration) and has_segments(shown.profile)
+    return Frame(names, drawing | texts | {"getsPool": gets_pool})
 
 
 def _summary(exploration: Exploration) -> str:
-    profile, plain, pinned = exploration.profile, exploration.plain, exploration.pinned
-    graph, saving = profile.graph, 1 - profile.peak_bytes / max(plain.peak_bytes, 1)
-    compared = f"{'saved of' if saving >= 0 else 'more than'} {format_size(plain.peak_bytes)}"
-    figures = [
-        ("memviz-peak", format_size(profile.peak_bytes), "peak"),
+    """With a card, it leads with what must fit on that."""
+    profile, scene, graph = exploration.profile, exploration.scene, exploration.profile.graph
+    peak, verdict = format_size(profile.peak_bytes), scene.verdict
+    own, plain = profile.peak_bytes, exploration.plain.peak_bytes
+    if verdict and scene.capacity:
+        own, plain = verdict.needed_bytes, scene.plain_bytes
+        room = f"{scene.noun}, of {format_size(max(verdict.room, 0))} on {scene.capacity.label}"
+        spare = format_size(abs(verdict.room - own))
+        figures = [
+            ("memviz-lead", format_size(own), room),
+            ("memviz-good", "fits", f"{spare} to spare")
+            if verdict.fits
+            else ("memviz-bad", "too large", f"{spare} over"),
+            ("memviz-peak", peak, "the step's own peak, above the weights"),
+        ]
+    else:
+        figures = [("memviz-lead memviz-peak", peak, "the step's own peak")]
+    saving = 1 - own / max(plain, 1)
+    compared = f"{'saved of' if saving >= 0 else 'more than'} {format_size(plain)}"
+    figures += [
         ("", f"{abs(saving):.0%}", compared),
         ("", f"+{format_share(profile.slowdown)}", "time, estimated"),
         ("", format_share(profile.recompute), "of forward FLOPs again"),
-        ("", format_size(profile.total_bytes), "in total"),
     ]
-    if (scene := exploration.scene).is_iteration:
-        figures[-1:] = _of_iteration(scene.timeline)
-    if verdict := scene.verdict:
-        spare = format_size(abs(verdict.room - verdict.needed_bytes))
-        fits, fails = (
-            ("memviz-good", "fits", f"{spare} to spare"),
-            ("memviz-bad", "too large", f"{spare} over"),
-        )
-        figures.append(fits if verdict.fits else fails)
-    if pinned:
-        caption = f"{scene.pinned_label}, +{format_share(pinned.slowdown)} time"
-        figures.append(("memviz-pinned", format_size(pinned.peak_bytes), caption))
+    if not verdict:
+        total = ("", format_size(profile.total_bytes), "with weights and state")
+        figures += _of_iteration(scene.timeline) if scene.is_iteration else [total]
+    if pinned := exploration.pinned:
+        caption = f"{scene.pinned_label}: {scene.noun}, +{format_share(pinned.slowdown)} time"
+        figures.append(("memviz-pinned", format_size(scene.pinned_bytes), caption))
     title = f"{', '.join([graph.name, *graph.sizes_in_words])}: {scene.timeline.origin.label}"
     return _headline(title, figures)
 
@@ -98,7 +107,8 @@ def _of_iteration(timeline: Timeline) -> list[Figure]:
 
 def _headline(title: str, figures: list[Figure]) -> str:
     cells = (
-        f'<div class="{css}"><b>{big}</b><span>{small}</span></div>' for css, big, small in figures
+        f'<div class="{css}"><b>{big}</b><span>{escape(small)}</span></div>'
+        for css, big, small in figures
     )
     return f'{text(title, "memviz-title")}<div class="memviz-figures">{"".join(cells)}</div>'
 
@@ -116,19 +126,21 @@ class _Scale(NamedTuple):
 
 def _frontier(exploration: Exploration) -> dict[str, str]:
     """The chart, which a slider seldom changes, and the marks that move on it."""
-    if not exploration.has_frontier:
+    if not exploration.has_curve:
         return {"chart": _CHART_TITLE + text("Searching…", "memviz-hint")}
-    curve, dots = exploration.frontier_here(), {"ink": exploration.profile}
+    curve, dots = exploration.curve, {"ink": exploration.profile}
     if exploration.pinned and not differences(exploration.pinned.graph, exploration.profile.graph):
         dots = {"pinned": exploration.pinned} | dots
-    points = [*curve, *((each.slowdown, each.peak_bytes) for each in dots.values())]
+    capacity = exploration.state.capacity
+    placed = {name: (each.slowdown, deciding_bytes(each, capacity)) for name, each in dots.items()}
+    points = [*curve, *placed.values()]
     widest, highest = (max(*each, 1e-3) for each in zip(*points, strict=True))
     scale = _Scale(_TICK * math.ceil(widest / _TICK), highest)
     marks = (
         '<circle cx="{}" cy="{}" r="4" fill="var(--mv-{})" stroke="var(--mv-paper)"/>'.format(
-            *scale.place(each.slowdown, each.peak_bytes), colour
+            *scale.place(*each), colour
         )
-        for colour, each in dots.items()
+        for colour, each in placed.items()
     )
     return {"chart": _chart(tuple(curve), scale), "marks": f"<svg {_BOX}>{''.join(marks)}</svg>"}
 
@@ -176,7 +188,8 @@ def _alive(timeline: Timeline, most: int = _LISTED) -> str:
     waste = timeline.reserved_bytes - timeline.allocated_bytes
     rows.append(("var(--mv-ghost)", "allocator waste", waste))
     cells = "".join(
-        f'<i style="background:{colour}"></i><span title="{escape(name)}">{escape(name)}</span>'
+        f'<i style="background:{colour}"></i>'
+        f'<span title="{escape(name)}"><bdi>{escape(name)}</bdi></span>'
         f"<span>{format_size(nbytes)}</span>"
         for colour, name, nbytes in rows
     )

@@ -32,6 +32,8 @@ class Look(NamedTuple):
 
 SIZES = ("batch", "length", "dtype", "sharding", "cards")
 """Those that have a control."""
+VARIANTS = ("lora", "quantize")
+"""Those that make another model of it."""
 
 Changes = frozenset[tuple[str, Any]]
 """To the graph as it was given, by the names that `Graph.at` takes."""

@@ -1,45 +1,36 @@
-"""`explore`: the canvas, the controls and the buttons, put together."""
+"""The canvas, the controls and the buttons, put together."""
 
-import inspect
-import itertools
-import re
 import threading
 import warnings
 from collections.abc import Callable
 from functools import partial
 from html import escape
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import ipywidgets as widgets
 from matplotlib.figure import Figure
 
-from memviz import zoo
-from memviz.core.graph import Graph
 from memviz.core.plan import Plan, as_plan
-from memviz.core.run import Run
 from memviz.core.timeline import Timeline
-from memviz.core.workload import Workload, parse_options
+from memviz.core.workload import Workload
 from memviz.measuring.measurement import Measurement
-from memviz.models import open_workload, trace_for
 from memviz.simulation.profile import Profile
-from memviz.sizing.capacity import Capacity
-from memviz.sizing.fitting import Fit
-from memviz.sources import saved_run
-from memviz.support.cards import cards_named
-from memviz.support.errors import LayoutWarning, UsageError
+from memviz.sizing.traces import Traces
+from memviz.sizing.ways_out import ways_for
+from memviz.support.errors import LayoutWarning
 from memviz.support.files import FilePath, write_file
 from memviz.support.progress import Progress
 from memviz.support.units import Size
 from memviz.views import plot
 from memviz.views.explorer import panels
-from memviz.views.explorer.canvas import Canvas
+from memviz.views.explorer.canvas import Canvas, CanvasView
 from memviz.views.explorer.code import Sources, python_of, shown_path
-from memviz.views.explorer.controls import Controls, box
+from memviz.views.explorer.controls import Controls, box, note
 from memviz.views.explorer.exploration import Exploration, Inspection
 from memviz.views.explorer.measuring import Measuring
 from memviz.views.explorer.page import page_of
-from memviz.views.explorer.state import Changes, Look
+from memviz.views.explorer.state import Look
 from memviz.views.plot.frame import SIZE
 from memviz.views.plot.style import styled
 
@@ -47,115 +38,14 @@ _TABS = ("Plan its step", "The whole run")
 Shown = TypeVar("Shown", Exploration, Inspection)
 
 
-def explore(
-    model: Any,
-    inputs: Any = None,
-    plan: Plan | FilePath | None = None,
-    *,
-    capacity: Size | None = None,
-    folder: FilePath = "figures",
-    **options: Any,
-) -> "Explorer | Viewer":
-    """Sliders and a timeline for a graph, a profile, a fit, or anything that `trace` takes.
-
-    A `Timeline`, such as a snapshot, has no plan to change, and so comes without the sliders.
-    A `capacity` gives a snapshot its verdict.
-    A `Run`, or its file, gives both: the sliders for its step, and its own timeline.
-
-    Its buttons save to `folder`. Only a model, or a graph of the zoo, can be measured from it.
-    """
-    if isinstance(inputs, Plan):
-        inputs, plan = None, inputs
-    if isinstance(model, Fit):
-        model, capacity = model.profile, capacity or model.capacity.as_typed
-    if isinstance(model, Profile):
-        model, plan = model.given, plan or model.plan
-    caller = inspect.currentframe()
-    variables = caller.f_back.f_globals if caller and caller.f_back else {}
-    if isinstance(model := saved_run(model) or model, Run):
-        return _of_run(model, plan, capacity, folder, options, variables)
-    if isinstance(model, Timeline):
-        return Viewer(Inspection(model, capacity), Sources(variables, _namer(model.name, folder)))
-    return _of_step(model, inputs, plan, capacity, folder, options, variables)
-
-
-def _of_run(
-    run: Run,
-    plan: Plan | FilePath | None,
-    capacity: Size | None,
-    folder: FilePath,
-    options: dict[str, Any],
-    variables: dict[str, Any],
-) -> "Explorer | Viewer":
-    """The sliders for its step, with the whole run behind a tab."""
-    if run.timeline is None:
-        raise UsageError(f"There is nothing to show of {run.name}. {run.problem}")
-    is_known = len(cards_named(run.gpu)) == 1
-    capacity = capacity or (run.gpu if is_known else run.room_bytes)
-    shown = Inspection(run.timeline, capacity, repr(run))
-    whole = Viewer(shown, Sources(variables, _namer(run.name, folder)))
-    if not run.graphs:
-        return whole
-    capacity = capacity or run.graph.setup.gpu or None
-    explorer = _of_step(run.graph, None, plan, capacity, folder, options, variables)
-    explorer.show_beside(whole)
-    return explorer
-
-
-def _of_step(
-    model: Any,
-    inputs: Any,
-    plan: Plan | FilePath | None,
-    capacity: Size | None,
-    folder: FilePath,
-    options: dict[str, Any],
-    variables: dict[str, Any],
-) -> "Explorer":
-    given = None if plan is None else as_plan(plan)
-    card = Capacity.of(capacity).card if capacity else None
-    graph = trace_for(model, inputs, options, plan=given, card=card)
-    own = model.chosen if isinstance(model, Graph) else {}
-    brought = {
-        name: each for name, each in graph.chosen.items() if each not in (None, own.get(name))
-    }
-    arguments = (model,) if inputs is None else (model, inputs)
-    sources = Sources(variables, _namer(graph.name, folder), arguments, brought | options)
-    if not isinstance(plan, Plan | None):
-        sources.files.append((given, Path(plan).expanduser().absolute()))
-    workload = _workload(graph, model, inputs, options)
-    trace_again = partial(_traced_again, workload, given) if workload else None
-    return Explorer(Exploration(graph, given, capacity, trace_again), workload, sources)
-
-
-def _traced_again(workload: Workload, plan: Plan | None, **changes: Any) -> Graph:
-    given = parse_options(changes) | ({"device": "cuda"} if changes["gpu"] else {})
-    return trace_for(workload, None, given, plan=plan)
-
-
-def _workload(graph: Graph, model: Any, inputs: Any, options: dict[str, Any]) -> Workload | None:
-    """The graph's own, if its model is at hand."""
-    chosen = parse_options(graph.chosen)
-    if isinstance(model, Graph):
-        return Workload(graph.name, **chosen) if zoo.is_preset(graph) else None
-    if isinstance(model, str) and zoo.has(model):
-        return Workload(model, inputs, **chosen | options)
-    workload = open_workload(model, inputs, chosen | options)
-    if isinstance(workload.model, Graph):
-        return None
-    return workload.changed(autocast=graph.setup.autocast or None)  # one around this call ends
-
-
-def _namer(model: str, folder: FilePath) -> Callable[[str, str], Path]:
-    folder = Path(folder).expanduser().absolute()
-
-    def new_file(what: str, suffix: str) -> Path:
-        """A name that no earlier save has."""
-        stem = re.sub(r"[^\w-]+", "-", model).strip("-")[:80] + f"-{what}"
-        names = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
-        free = next(name for name in names if not any(folder.glob(f"{name}.*")))
-        return folder / f"{free}.{suffix}"
-
-    return new_file
+class Opened(NamedTuple):
+    exploration: Exploration
+    workload: Workload | None
+    sources: Sources
+    variants: dict[str, Any]
+    """The adapters and the quantization that it was traced with."""
+    again: Callable[[dict[str, Any], Size | None], "Opened"] | None
+    """Traces the model with those options too, for that capacity."""
 
 
 class _Shell(widgets.VBox, Generic[Shown]):  # type: ignore[misc]
@@ -169,11 +59,12 @@ class _Shell(widgets.VBox, Generic[Shown]):  # type: ignore[misc]
         self._message, self._code = widgets.HTML(), widgets.HTML()
         self.canvas = Canvas(panels.frame_with_text(shown), shown.look)
         self.canvas.observe(self._on_look, "look")
+        self._view = CanvasView(canvas=self.canvas)
         super().__init__(self._rows())
         self.add_class("memviz")
 
     def __repr__(self) -> str:
-        return f"<Explorer of {self._shown.name}: run this cell in JupyterLab to use it>"
+        return f"<Explorer of {self._shown.name}: run this cell in a notebook to use it>"
 
     def python(self) -> str:
         """The code that reproduces what is shown. A model that has no name is saved for it."""
@@ -196,7 +87,7 @@ class _Shell(widgets.VBox, Generic[Shown]):  # type: ignore[misc]
         return Path(path)
 
     def _rows(self) -> list[Any]:
-        return [self.canvas, box(self._savers(), "memviz-wrap"), self._message, self._code]
+        return [self._view, box(self._savers(), "memviz-wrap"), self._message, self._code]
 
     def _button(self, label: str, action: Callable[[], object], tooltip: str) -> Any:
         made = widgets.Button(description=label, tooltip=tooltip)
@@ -232,16 +123,21 @@ class _Shell(widgets.VBox, Generic[Shown]):  # type: ignore[misc]
     def _report(self, done: int, total: int) -> None:
         self._message.value = panels.progress(done, total, "plan")
 
-    def _change(self, edit: Callable[[], object]) -> None:
+    def _notes(self) -> list[Any]:
+        return [self._message]
+
+    def _change(self, edit: Callable[[], object], beside: Any = None) -> None:
         """An edit may return a sentence for the user. After an error the controls spring back."""
         with self._lock:
             try:
                 said = edit()
-                self._message.value = (
-                    panels.text(said, "memviz-good") if isinstance(said, str) else ""
-                )
+                html = panels.text(said) if said and isinstance(said, str) else ""
             except Exception as error:  # JupyterLab would hide it in its log console
-                self._message.value = panels.error_text(error)
+                html = panels.error_text(error)
+            notes = self._notes()
+            beside = beside if beside in notes else self._message
+            for each in notes:
+                each.value = html if each is beside else ""
             self._show()
 
     def _on_look(self, event: dict[str, Any]) -> None:
@@ -283,17 +179,66 @@ class Viewer(_Shell[Inspection]):
 class Explorer(_Shell[Exploration]):
     """`plan` and `profile` are always what is shown. `sliders` holds one for each stage."""
 
-    def __init__(
-        self, exploration: Exploration, workload: Workload | None, sources: Sources
-    ) -> None:
-        self.exploration, self._is_seen, self._is_searching = exploration, False, False
-        self.controls = Controls(exploration, self._change)
-        self.measuring = workload and Measuring(exploration, workload)
-        self.sliders = {name: row.slider for name, row in self.controls.stages.items()}
-        super().__init__(exploration, sources)
+    def __init__(self, opened: Opened) -> None:
+        self._is_seen = self._is_searching = False
+        self._earlier: list[Opened] = []
+        """As it was before each change of adapters or quantization."""
+        self._note, self._ways = note(), widgets.HTML().add_class("memviz-result")
+        self._ways.add_class("memviz-ways")
+        self._ways_of: object = None
+        self._take(opened)
+        super().__init__(opened.exploration, opened.sources)
         self.canvas.on_msg(self._on_canvas)
         self._show_controls()
         self.run: Viewer | None = None
+
+    def _take(self, opened: Opened) -> None:
+        self._opened, self._sources = opened, opened.sources
+        self._shown = self.exploration = exploration = opened.exploration
+        vary = self._vary if opened.again else None
+        self.controls = Controls(exploration, self._change, opened.variants, vary)
+        self.measuring = opened.workload and Measuring(exploration, opened.workload)
+        self.sliders = {name: row.slider for name, row in self.controls.stages.items()}
+
+    def _open(self, opened: Opened) -> None:
+        if self.measuring:
+            self.measuring.cancel()
+        self._take(opened)
+        self.children = self._rows()
+
+    def _vary(self, name: str, value: Any) -> str:
+        """That is another model, with stages and plans of its own."""
+        before, state = self._opened, self.exploration.state
+        assert before.again
+        self.controls.note_under(self.controls.lora).value = panels.text("Tracing…")
+        self._open(before.again(dict(state.changes) | {name: value or None}, state.capacity))
+        self._earlier.append(before)
+        return "That is another model, so its plan starts afresh." * bool(state.plan.recomputed)
+
+    def _take_back(self) -> None:
+        if self.exploration.can_undo:
+            self.exploration.undo()
+        elif self._earlier:
+            self._open(self._earlier.pop())
+
+    def _reset(self) -> None:
+        if self._earlier:
+            self._open(self._earlier[0])
+            self._earlier.clear()
+        self.exploration.reset()
+
+    def _find_ways(self) -> None:
+        graph, capacity = self.profile.given, self.exploration.scene.capacity
+        assert capacity
+        self._message.value = panels.text("Trying each way out. Some trace the model again…")
+        traces = Traces.of(graph, self._opened.workload or graph, None, {})
+        self._ways.value, self._ways_of = ways_for(traces, capacity)._repr_html_(), self._asked()
+
+    def _asked(self) -> object:
+        return self.exploration, self.exploration.state.changes, self.exploration.state.capacity
+
+    def _notes(self) -> list[Any]:
+        return [self._message, self._note, *self.controls.notes]
 
     def show_beside(self, run: Viewer) -> None:
         """The run that the step was taken from. Its summary stands above both."""
@@ -326,20 +271,23 @@ class Explorer(_Shell[Exploration]):
 
     def _rows(self) -> list[Any]:
         exploration, measuring = self.exploration, self.measuring
-        self._undo = self._button("Undo", exploration.undo, "Take back the last change")
+        self._undo = self._button("Undo", self._take_back, "Take back the last change")
         self._pin = self._button("Pin", exploration.toggle_pin, "Keep this plan's curve in view")
+        self._fit = self._button("What would make it fit?", self._find_ways, "Rank the ways out")
         python, *savers = self._savers()
         buttons = [
             self._undo,
-            self._button("Reset", exploration.reset, "Go back to the start"),
+            self._button("Reset", self._reset, "Go back to the start"),
             self._pin,
             python,
             self._saver("plan", lambda: "json", self.save_plan),
             *savers,
             *([measuring.button, measuring.batch] if measuring else []),
+            self._fit,
         ]
-        rows = [self.canvas, self.controls.widget, box(buttons, "memviz-wrap")]
-        return [*rows, self._message, self._code, *([measuring.widget] if measuring else [])]
+        rows = [self._view, self._note, self.controls.widget, box(buttons, "memviz-wrap")]
+        results = [self._ways, *([measuring.widget] if measuring else [])]
+        return [*rows, self._message, self._code, *results]
 
     def _show(self, *, preview: bool = True) -> None:
         """The canvas asks for the details of a preview once someone points at it."""
@@ -350,16 +298,23 @@ class Explorer(_Shell[Exploration]):
 
     def _show_controls(self) -> None:
         self.controls.show()
-        self._undo.disabled = not self.exploration.can_undo
+        self._undo.disabled = not (self.exploration.can_undo or self._earlier)
+        verdict = self.exploration.scene.verdict
+        self._fit.layout.display = None if verdict and not verdict.fits else "none"
+        if self._ways_of != self._asked():
+            self._ways.value = ""
         self._pin.description = "Unpin" if self.exploration.pinned else "Pin"
         if self.measuring:
             self.measuring.show()
 
     def _on_canvas(self, _canvas: Canvas, message: dict[str, Any], _buffers: object) -> None:
         if message["kind"] == "toggle":
-            self._change(lambda: self.exploration.toggle(message["layer"], keep=message["keep"]))
+            toggle = partial(self.exploration.toggle, message["layer"], keep=message["keep"])
+            self._change(toggle, self._note)
+        elif message["kind"] == "gesture":
+            self.exploration.begin_gesture()
         elif message["kind"] == "point":
-            self._change(lambda: self.exploration.set_point(message["row"]))
+            self._change(lambda: self.exploration.set_point(message["row"]), self._note)
         elif message["kind"] == "details":
             with self._lock:
                 self._show(preview=False)
@@ -369,14 +324,15 @@ class Explorer(_Shell[Exploration]):
                 self._search_if_stale()
 
     def _search_if_stale(self) -> None:
-        if self._is_seen and not (self._is_searching or self.exploration.has_frontier):
-            self._is_searching, sizes = True, self.exploration.searched_at
-            threading.Thread(target=self._search, args=(sizes,), daemon=True).start()
+        if self._is_seen and not (self._is_searching or self.exploration.has_curve):
+            self._is_searching, state = True, self.exploration.state
+            search = partial(self.exploration.curve_at, state.changes, state.capacity)
+            threading.Thread(target=self._search, args=(search,), daemon=True).start()
 
-    def _search(self, sizes: Changes) -> None:
+    def _search(self, search: Callable[[], object]) -> None:
         """One at a time, so a drag over many sizes is searched only where it has got to."""
         try:
-            self.exploration.search(sizes)
+            search()
         except Exception as error:
             self._message.value, self._is_seen = panels.error_text(error), False
         with self._lock:

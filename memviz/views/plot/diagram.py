@@ -22,7 +22,7 @@ from memviz.views.folding import Folded, fold, levels_from
 from memviz.views.palette import FATE_COLOURS
 from memviz.views.paper import PAGE_HEIGHT, WIDTHS
 from memviz.views.plot.frame import NUMBERS, axes_for, legend, titles_of
-from memviz.views.plot.layouts import BOX_HEIGHT, Arrow, Layout, box_widths, layouts, short_label
+from memviz.views.plot.layouts import BOX_HEIGHT, Arrow, Layout, box_widths, layouts
 from memviz.views.plot.style import MUTED, styled
 from memviz.views.subjects import Planned, profile_of
 
@@ -181,7 +181,7 @@ def _box(box: Any, centre: Any, width: float) -> list[Artist]:
     corner, style = (x - width / 2, y - BOX_HEIGHT / 2), "round,pad=0,rounding_size=0.04"
     return [
         FancyBboxPatch(corner, width, BOX_HEIGHT, style, color=fill, lw=0),
-        _ScaledText(x, y - 0.05, short_label(box.label), _LABEL_POINTS, ink),
+        _ScaledText(x, y - 0.05, box.label, _LABEL_POINTS, ink),
         _ScaledText(x, y + 0.065, box.size, _CAPTION_POINTS, ink),
     ]
 

@@ -13,7 +13,8 @@ from memviz.views.paper import PAGE_HEIGHT
 from memviz.views.plot.diagram import DIAGRAMS
 from memviz.views.plot.frame import NUMBERS, refit_legend, titles_of
 
-_LOWEST_AXES = 0.55
+_LOWEST_AXES, _USUAL_AXES = 0.55, 1.5
+"""Inches: under a height that was asked for, and otherwise."""
 _GROWTH = 0.15
 
 
@@ -53,7 +54,9 @@ def _lend_layout(figure: Figure, undo: ExitStack) -> None:
 def _make_room(figure: Figure, width: float, asked: float | None, own: float) -> None:
     height = asked or own
     _lay_out(figure, width, height)
-    while (crowded := list(filter(_is_crowded, figure.axes))) and height < PAGE_HEIGHT:
+    is_free = not asked and len(figure.axes) == 1
+    lowest = min(_USUAL_AXES, own / 2) if is_free else _LOWEST_AXES
+    while (crowded := [e for e in figure.axes if _is_crowded(e, lowest)]) and height < PAGE_HEIGHT:
         if not any([_break_label(ax) for ax in crowded]):  # noqa: C419, each is to be tried
             height += _GROWTH
         _lay_out(figure, width, height)
@@ -77,7 +80,7 @@ def _lay_out(figure: Figure, width: float, height: float) -> None:
                 engine.execute(figure)  # where it gives up, the figure counts as crowded
 
 
-def _is_crowded(ax: Axes) -> bool:
+def _is_crowded(ax: Axes, lowest: float) -> bool:
     if ax not in NUMBERS or ax in DIAGRAMS or not ax.get_subplotspec():
         return False
     whole, page = ax.get_tightbbox(), ax.figure.bbox
@@ -86,7 +89,7 @@ def _is_crowded(ax: Axes) -> bool:
     ticks = [each for each in ax.get_yticklabels() if low <= each.get_position()[1] <= high]
     rows = sorted((each.get_window_extent() for each in ticks), key=lambda extent: extent.y0)
     return bool(
-        ax.bbox.height < _LOWEST_AXES * ax.figure.dpi
+        ax.bbox.height < lowest * ax.figure.dpi
         or whole.y0 < page.y0
         or whole.y1 > page.y1
         or any(above.y0 < below.y1 - 1 for below, above in pairwise(rows))

@@ -1,5 +1,6 @@
 """What every figure has: axes, units, a legend that fits, and the numbers behind it."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backend_bases import RendererBase
 from matplotlib.text import Text
-from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import Locator, LogLocator, NullFormatter, StrMethodFormatter
 from matplotlib.transforms import ScaledTranslation
 
 from memviz.support.units import binary_unit
@@ -19,8 +20,9 @@ from memviz.views.geometry import Band
 from memviz.views.paper import WIDTHS
 from memviz.views.plot.style import FAINT, MUTED
 
-_LONGEST_LABEL = 36
+_LONGEST_LABEL, _SHORTEST_LINE = 36, 12
 """Characters in a line."""
+_DIGIT_EMS = 0.64
 SIZE = (WIDTHS["two"], 2.7)
 _TITLE_GAP, _PARAGRAPH_INCHES = 0.07, 0.3
 
@@ -101,10 +103,15 @@ def refit_legend(ax: Axes) -> None:
 
 
 def _place_legend(ax: Axes, handles: Sequence[Artist]) -> None:
-    for columns in range(len(handles), 0, -1):
+    """In as many columns as fit. If one is too wide, its labels are wrapped."""
+    labels = _LEGENDS[ax]
+    longest = max(map(len, labels), default=0)
+    tries = [(columns, longest) for columns in range(len(handles), 0, -1)]
+    for columns, length in tries + [(1, n) for n in range(longest - 4, _SHORTEST_LINE, -4)]:
+        wrapped = [textwrap.fill(each, length) if len(each) > length else each for each in labels]
         placed = ax.legend(
             handles,
-            _LEGENDS[ax],
+            wrapped,
             ncols=columns,
             loc="lower left",
             bbox_to_anchor=(0, 1.02),
@@ -113,6 +120,24 @@ def _place_legend(ax: Axes, handles: Sequence[Artist]) -> None:
         )
         if placed.get_window_extent().width <= ax.get_window_extent().width:
             return
+
+
+class SpacedCells(Locator):
+    """Ticks in the middle of every so many cells, as close as their labels allow."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self._labels = labels
+
+    def __call__(self) -> Sequence[float]:
+        axis: Any = self.axis
+        is_across, points = axis.axis_name == "x", axis.get_major_ticks(1)[0].label1.get_fontsize()
+        room = axis.axes.bbox.size[int(not is_across)] * 72 / axis.axes.figure.dpi
+        needed = points * (_DIGIT_EMS * max(map(len, self._labels)) + 0.8 if is_across else 1.5)
+        every = max(math.ceil(len(self._labels) * needed / max(room, 1)), 1)
+        return [at + 0.5 for at in range(0, len(self._labels), every)]
+
+    def label(self, place: float, _: object = None) -> str:
+        return self._labels[int(place)] if 0 <= place < len(self._labels) else ""
 
 
 class _BandLabel(Text):

@@ -16,7 +16,6 @@ Points = NDArray[np.float64]
 
 BOX_HEIGHT = 0.27
 _CHARACTER_WIDTH = 0.06
-_LONGEST_LABEL = 32
 _GAP = 0.16
 _STUB = 0.2
 """Beyond a cut, for the loose end of an arrow and its number."""
@@ -46,12 +45,8 @@ class Layout(NamedTuple):
         return sum(bool(each.enters or each.leaves) for each in self.arrows)
 
 
-def short_label(label: str) -> str:
-    return label if len(label) <= _LONGEST_LABEL else f"…{label[1 - _LONGEST_LABEL :]}"
-
-
 def box_widths(folded: Folded) -> Points:
-    lengths = [max(len(short_label(box.label)), 0.9 * len(box.size)) for box in folded.boxes]
+    lengths = [max(len(box.label), 0.9 * len(box.size)) for box in folded.boxes]
     return np.array([_CHARACTER_WIDTH * length + 0.08 for length in lengths])
 
 

@@ -87,7 +87,7 @@ def timeline(
     present = geometry.roles_in(shown)
     keys: list[Artist] = [Patch(color=USE_COLOURS[use], label=use.label, lw=0) for use in present]
     window = range(int(first), int(end))
-    if view == "pool":
+    if scene.view == "pool":
         keys.append(Patch(color=FAINT, lw=0, label="idle"))
         _draw_pool(ax, shown, scale, window)
     else:
@@ -114,15 +114,16 @@ def timeline(
 
 
 def _draw_others(ax: Axes, scene: Scene, scale: int, window: range) -> Iterator[Artist]:
-    others: list[tuple[Timeline | None, str, dict[str, Any]]] = [
-        (scene.plain, "no plan", {"fill": True, "color": FAINT, "lw": 0, "zorder": 0}),
-        (scene.pinned, scene.pinned_label, {"baseline": None, "color": PINNED, "lw": 0.8}),
-    ]
-    for other, name, style in others:
+    behind: dict[str, Any] = {"fill": True, "color": FAINT, "lw": 0, "zorder": 0}
+    in_front: dict[str, Any] = {"baseline": None, "color": PINNED, "lw": 0.8}
+    for other, name, nbytes, style in (
+        (scene.plain, "no plan", scene.plain_bytes, behind),
+        (scene.pinned, scene.pinned_label, scene.pinned_bytes, in_front),
+    ):
         if other is not None and (other is scene.pinned or other != scene.timeline):
             curve = geometry.aligned_curve(scene.timeline, other)
             edges, steps = geometry.sample_steps(curve, _MOST_COLUMNS, window)
-            label = f"{name}: {format_size(other.allocated_bytes)} live"
+            label = f"{name}: {format_size(nbytes)} {scene.noun}"
             yield ax.stairs(curve[steps] / scale, edges, label=label, snap=False, **style)
 
 

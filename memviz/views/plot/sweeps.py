@@ -15,7 +15,7 @@ from memviz.sizing.shapes import Across
 from memviz.sizing.verdicts import IterationVerdict, Verdict
 from memviz.support.errors import UsageError
 from memviz.support.units import Size, format_size
-from memviz.views.plot.frame import axes_for, bytes_axis, legend, plain_log_ticks
+from memviz.views.plot.frame import SpacedCells, axes_for, bytes_axis, legend, plain_log_ticks
 from memviz.views.plot.style import INK, MUTED, OURS, STRATEGY_LOOKS, looks_for, styled
 from memviz.views.subjects import table_with, unexpected
 
@@ -25,7 +25,6 @@ _LABELS = {
     "cards": "Cards (count)",
     "resolution": "Image side (pixels)",
 }
-_MOST_TICKS = 9
 
 
 @styled()
@@ -79,9 +78,9 @@ def heatmap(table: pd.DataFrame, *, capacity: Size | None = None, ax: Axes | Non
     bar = ax.figure.colorbar(cells, cax=ax.inset_axes((1.03, 0, 0.035, 1)), label=label)
     plain_log_ticks(bar.ax.yaxis)
     for axis, name, ticks in ((ax.xaxis, columns, grid.columns), (ax.yaxis, rows, grid.index)):
-        every = -(-len(ticks) // _MOST_TICKS)
-        labels = ["keep" if tick == 0 else str(_side(tick)) for tick in ticks[::every]]
-        axis.set_ticks(np.arange(len(ticks))[::every] + 0.5, labels)
+        spaced = SpacedCells(["keep" if tick == 0 else str(_side(tick)) for tick in ticks])
+        axis.set_major_locator(spaced)
+        axis.set_major_formatter(spaced.label)
         axis.set_label_text(_label(name))
     if capacity is None:
         row, column = np.unravel_index(values.argmin(), values.shape)

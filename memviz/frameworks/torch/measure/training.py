@@ -16,7 +16,7 @@ from memviz.core.topology import Role
 from memviz.core.workload import Workload
 from memviz.frameworks.messages import as_clause
 from memviz.frameworks.recording import Site
-from memviz.frameworks.torch import planned, rehearsal
+from memviz.frameworks.torch import planned, private, rehearsal
 from memviz.frameworks.torch.measure import checkpoints
 from memviz.frameworks.torch.measure.meters import peak_bytes, recorded
 from memviz.frameworks.torch.model.libraries import register_again
@@ -49,7 +49,7 @@ class ModuleTrainer(Trainer):
         self._output: Any = None
         # A fork cannot use a driver that an import has woken.
         if sys.platform == "linux" and (trial.device.is_stand_in or not torch.cuda.is_available()):
-            self.preloaded = (__name__, "torch._dynamo")
+            self.preloaded = (__name__, private.COMPILER)
 
     def prepare(self) -> None:
         self._device, self._step = _chosen(self.trial.device), ModuleStep(self._workload)
