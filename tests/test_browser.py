@@ -162,6 +162,16 @@ def test_an_error_appears_in_the_widget_and_the_control_springs_back(explorer):
     expect(batch).to_have_value("32")
 
 
+def test_the_sliders_stay_in_place_when_the_verdict_changes(explorer):
+    explorer.get_by_label("GPU").select_option("T4")
+    expect(explorer.locator(".memviz-good")).to_contain_text("fits")
+    expect(slider(explorer, "budget")).to_contain_text("no limit")
+    place = slider(explorer, "stage1").bounding_box()
+    type_in(explorer.get_by_label("batch", exact=True), "512\n")
+    expect(explorer.locator(".memviz-why")).to_contain_text("where there is room for")
+    assert slider(explorer, "stage1").bounding_box() == place
+
+
 def test_a_second_explorer_measures_while_the_first_goes_on(page, explorer, resnet50):
     second = page.locator(".memviz").last
     drag(slider(second, "stage2"), 1.05)
@@ -238,7 +248,10 @@ def test_figures_turn_grey_while_a_value_is_typed_and_the_notebook_keeps_its_key
         "window.ran = []; jupyterapp.commands.commandExecuted.connect((_, e) => ran.push(e.id))"
     )
     batch.press("ControlOrMeta+s")
-    page.wait_for_function("ran.includes('docmanager:save')")
+    page.wait_for_function("ran.includes('docmanager:save')", timeout=20_000)
+    batch.press("Escape")
+    page.keyboard.press("j")
+    page.wait_for_function("ran.includes('notebook:move-cursor-down')", timeout=20_000)
     clipped = "all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.textContent)"
     assert explorer.locator(".widget-label").evaluate_all(clipped) == []
 
@@ -259,6 +272,7 @@ def test_a_widget_that_is_slow_to_load_follows_the_sliders_until_its_kernel_is_g
     expect(explorer.locator(".memviz-doubt")).to_be_hidden()
     page.evaluate(f"void {kernel}.restart()")
     expect(explorer.get_by_text("stopped or restarted")).to_be_visible()
+    page.wait_for_function(f"{kernel}.status === 'idle'")
     close(page)
 
 

@@ -73,6 +73,20 @@ def test_the_budgets_plans_are_searched_again_for_other_sizes():
     assert (explorer.profile.graph.batch, explorer.plan) == (1, stale)
 
 
+def test_on_a_card_each_stop_of_the_budget_reserves_less_than_the_last():
+    explorer = mv.explore(graph := mv.zoo.graph("torch:gpt2").at(batch=48), capacity="T4")
+    explorer.controls.strategy.value, slider, reserved = (
+        "memviz",
+        explorer.controls.budget.slider,
+        [],
+    )
+    for stop in range(1, slider.max + 1):
+        slider.value = stop
+        reserved.append(mv.simulate(graph, explorer.plan).iteration.reserved_bytes)
+    assert reserved == sorted(set(reserved), reverse=True)
+    assert 10 < len(reserved) < len(explorer.exploration.frontier)
+
+
 @pytest.fixture(scope="module")
 def explorer(resnet50):
     explorer = mv.explore(resnet50)

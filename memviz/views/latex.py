@@ -25,7 +25,7 @@ _SHORTEST_NAME = 16
 _FIRST_TO_GO = (
     *("kept", "dtype", "overwrites", "block", "needed_by", "spread_seconds", "process_bytes"),
     *("lower_bound_bytes", "shares", "stage", "live_bytes", "operator", "parameters", "flops"),
-    *("workspace_bytes", "total_bytes", "end", "start", "layers"),
+    *("workspace_bytes", "total_bytes", "end", "start", "layers", "recompute"),
 )
 """Any other column goes after these, from the right."""
 

@@ -91,7 +91,7 @@ class Controls:
         )
         self.lora = _variant("LoRA", _RANKS, "rank {}", variants.get("lora"), "250px")
         self.quantize = _variant(
-            "quantize", ("nf4", "int8"), "{}", variants.get("quantize"), "215px"
+            "quantize", ("nf4", "int8"), "{}", variants.get("quantize"), "180px"
         )
         for name in VARIANTS:
             if vary:
@@ -160,18 +160,17 @@ class Controls:
             switch.value = name in state.parts
 
         self.budget.slider.disabled = not exploration.has_curve
-        if not exploration.has_frontier:
+        if not exploration.has_curve:
             self.budget.show(None, 0, "searching…")
-        elif exploration.point is None and state.plan.recomputed:
-            self.budget.show(None, len(exploration.frontier) + 1, "off the frontier")
-        elif exploration.point is None:
-            self.budget.show(0, len(exploration.frontier) + 1, "no limit")
+        elif exploration.point is not None:
+            rows, noun = list(exploration.curve), exploration.scene.noun
+            nbytes = format_size(deciding_bytes(exploration.profile, state.capacity))
+            caption = f"{nbytes} {noun if state.capacity else 'peak'}"
+            self.budget.show(rows.index(exploration.point) + 1, len(rows) + 1, caption)
+        elif state.plan.recomputed:
+            self.budget.show(None, len(exploration.curve) + 1, "not one of the best plans")
         else:
-            nbytes = deciding_bytes(exploration.profile, state.capacity)
-            caption = (
-                f"{format_size(nbytes)} {exploration.scene.noun if state.capacity else 'peak'}"
-            )
-            self.budget.show(exploration.point + 1, len(exploration.frontier) + 1, caption)
+            self.budget.show(0, len(exploration.curve) + 1, "no limit")
 
         self.threshold.widget.layout.display = None if state.strategy == SUBLINEAR else "none"
         if state.strategy == SUBLINEAR:
@@ -206,7 +205,7 @@ class Controls:
         if position == 0:
             self._exploration.set_strategy(SLIDERS)
         else:
-            self._exploration.set_point(position - 1)
+            self._exploration.set_point(list(self._exploration.curve)[position - 1])
 
     def note_under(self, control: Any) -> Any:
         [(row, own)] = (
@@ -234,7 +233,7 @@ def _optimizers(graph: Graph) -> list[tuple[str, str]]:
 
 
 def _variant(name: str, usual: Sequence[Any], wording: str, own: Any, width: str) -> Any:
-    options = [("as the model is", _AS_GIVEN), *((wording.format(each), each) for each in usual)]
+    options = [("as given", _AS_GIVEN), *((wording.format(each), each) for each in usual)]
     if own and own not in usual:
         options.append((wording.format(own) if isinstance(own, int) else "your config", own))
     return widgets.Dropdown(options=options, description=name, layout={"width": width})

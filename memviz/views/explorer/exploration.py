@@ -1,6 +1,7 @@
 """What the explorer shows and how it changes, with no widget in it."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
@@ -35,8 +36,8 @@ STRATEGIES = (SLIDERS, *ALLOCATOR_STRATEGIES, *classics.CLASSIC_PLANS, STRATEGY)
 
 _MOST_FRONTIERS = 8
 
-Curve = list[tuple[float, int]]
-"""For each plan of the frontier, its extra time and the figure that decides."""
+Curve = dict[int, tuple[float, int]]
+"""By row of the frontier, a plan's extra time and the figure that decides, which falls."""
 
 
 class Inspection:
@@ -130,44 +131,37 @@ class Exploration:
         return self.search(self.searched_at)
 
     @property
-    def has_frontier(self) -> bool:
-        return self.searched_at in self._frontiers
-
-    @property
     def point(self) -> int | None:
-        """The plan's row in the frontier, if it was taken from the one for these sizes."""
+        """The plan's row in the frontier, if it was taken from the curve that is shown."""
         point = self.state.point
-        return point.row if point and point.sizes == self.searched_at else None
+        return point.row if point and point.among == self.state.question else None
 
     def follow_frontier(self) -> None:
         """A budget's plan for other sizes gives way to the like one for these. It is no edit."""
         if (point := self.state.point) and self.point is None and self.has_curve:
-            apart = (self.frontier["slowdown"] - point.slowdown).abs()
-            history, self._history = self._history, []
-            self.set_point(self._least_row if point.is_least else int(apart.argmin()))
+            curve, history, self._history = self.curve, self._history, []
+            like = min(curve, key=lambda row: abs(curve[row][0] - point.slowdown))
+            self.set_point(max(curve) if point.is_least else like)
             self._history, self._gesture = history, ""
 
     def curve_at(self, changes: Changes, capacity: Size | None) -> Curve:
-        """As `search`, it needs no lock."""
+        """As `search`, it needs no lock. A lower peak that fragments more is left out."""
         if (found := self._curves.get((changes, capacity))) is None:
-            plans = self.search(self._without_trace(changes))["plan"]
-            profiles = (self._profile_at(changes, capacity, plan) for plan in plans)
-            found = [(each.slowdown, deciding_bytes(each, capacity)) for each in profiles]
+            found, least = {}, math.inf
+            for row, plan in enumerate(self.search(self._without_trace(changes))["plan"]):
+                profile = self._profile_at(changes, capacity, plan)
+                if (nbytes := deciding_bytes(profile, capacity)) < least:
+                    found[row], least = (profile.slowdown, nbytes), nbytes
             self._curves = _latest(self._curves) | {(changes, capacity): found}
         return found
 
     @property
     def curve(self) -> Curve:
-        return self.curve_at(self.state.changes, self.state.capacity)
+        return self.curve_at(*self.state.question)
 
     @property
     def has_curve(self) -> bool:
-        return self.has_frontier and (self.state.changes, self.state.capacity) in self._curves
-
-    @property
-    def _least_row(self) -> int:
-        """On a card, the least peak may fragment more than one just above it."""
-        return min(range(len(curve := self.curve)), key=lambda row: curve[row][1])
+        return self.state.question in self._curves
 
     @cached_property
     def thresholds(self) -> list[int]:
@@ -211,7 +205,7 @@ class Exploration:
         }
 
     def remarks(self) -> list[str]:
-        """Sentences: why it does not fit, what is assumed, and what is in doubt."""
+        """Sentences: what is assumed, and what is in doubt."""
         verdict, capacity, graph = self.scene.verdict, self.scene.capacity, self.profile.graph
         said = [
             f'"{self.state.strategy}" is another allocator, for comparison. Training always takes '
@@ -229,7 +223,7 @@ class Exploration:
         if verdict is None or capacity is None:
             said += [*filter(None, [self._no_verdict]), graph.assumed, *graph.doubts]
         else:
-            said += ([] if verdict.fits else verdict.explanation()) + capacity.assumptions(graph)
+            said += capacity.assumptions(graph)
         return [*said, graph.timed]
 
     def set_segments(self, stage: str, count: int) -> None:
@@ -262,7 +256,7 @@ class Exploration:
 
     def set_strategy(self, name: str) -> None:
         if name == STRATEGY:
-            self.set_point(self._least_row)
+            self.set_point(max(self.curve))
         elif name == SUBLINEAR:
             best = classics.best_threshold(self.graph)
             self.set_threshold(self.thresholds.index(best) if best in self.thresholds else 0)
@@ -288,7 +282,7 @@ class Exploration:
         changes = ", ".join(f"{name}={value!r}" for name, value in sorted(sizes))
         graph = f"graph.at({changes})" if sizes else "graph"
         line = f'plan = mv.frontier({graph}, "quick").plan[{row}]'
-        point = Point(sizes, row, frontier["slowdown"][row], row == self._least_row)
+        point = Point(self.state.question, row, self.curve[row][0], row == max(self.curve))
         self._adopt("budget", frontier["plan"][row], STRATEGY, line, point=point)
 
     def set_plan(self, plan: Plan) -> None:

@@ -64,7 +64,12 @@ async function render({ model: view, el }) {
   const beginGesture = ({ target, repeat }) => {
     if (!repeat && !doubt.isGone && target.closest(".memviz-controls")) model.send({ kind: "gesture" });
   };
-  within("keydown", (event) => event.target.toggleAttribute("data-lm-suppress-shortcuts", isOurs(event)));
+  within("keydown", (event) => {
+    const isSuppressed = event.target.toggleAttribute("data-lm-suppress-shortcuts", isOurs(event));
+    if (isSuppressed) return;
+    event.stopPropagation = () => {}; // ipywidgets' fields would stop every key
+    if (event.key === "Escape") el.closest(".jp-Cell")?.focus({ preventScroll: true });
+  });
   for (const type of ["keydown", "pointerdown"]) within(type, beginGesture);
   for (const type of ["input", "change", "focusout"]) within(type, (event) => doubt.noteTyping(event));
   model.send({ kind: "shown" });

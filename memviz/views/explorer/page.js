@@ -13,9 +13,9 @@ function bytesOf(base64) {
 
 async function unzip(base64) {
   const stream = new Blob([bytesOf(base64)]).stream().pipeThrough(new DecompressionStream("gzip"));
-  const { names, drawing, kept } = await new Response(stream).json();
+  const { names, drawing, ...rest } = await new Response(stream).json();
   drawing.columns.data = bytesOf(drawing.columns.data);
-  return { names, frame: drawing, kept };
+  return { names, frame: drawing, ...rest };
 }
 
 const model = {
@@ -40,10 +40,11 @@ const model = {
 
 async function show(packed) {
   show.latest = packed;
-  const { names, frame, kept } = await unzip(packed);
+  const { names, frame, kept, why } = await unzip(packed);
   if (show.latest !== packed) return;
   model.values.names = names;
   model.set("frame", frame);
+  setMarkup(document.getElementById("why"), why);
   const column = [...document.querySelectorAll("thead th")].findIndex((th) => th.textContent === "Kept");
   const { rows } = document.querySelector("tbody");
   kept?.forEach((bytes, at) => (rows[at].cells[column].textContent = formatSize(bytes)));

@@ -60,6 +60,7 @@ def page_of(shown: Exploration | Inspection, progress: Progress) -> str:
 <label>plan <input type="range" name="budget" min="0"></label><output name="caption"></output>
 <label>strategy <select name="strategy"></select></label>
 </form>
+<div id="why" class="memviz-why"></div>
 <h2>{title}</h2>
 {Table(table.head(_MOST_ROWS)).worded_html()}
 </main>
@@ -79,7 +80,7 @@ def _introduction(shown: Exploration | Inspection) -> Iterator[str]:
         yield f"{said} {_PICTURE.format('the run')}"
         return
     graph = shown.profile.graph
-    card = f" It is held against one {scene.capacity.label}." if scene.capacity else ""
+    card = f" The card is one {scene.capacity.label}." if scene.capacity else ""
     yield (
         f"{said} It is a {FRAMEWORK_TITLES[graph.framework]} model of "
         f"{format_count(graph.parameters)} parameters, at {', '.join(graph.sizes_in_words)}.{card}"
@@ -92,7 +93,8 @@ def _introduction(shown: Exploration | Inspection) -> Iterator[str]:
 def _plans(shown: Exploration, progress: Progress) -> dict[str, Any]:
     """The slider's stops fall in memory, and the saved plan has its place among them."""
     count, visitor = len(shown.curve), shown.detached()
-    rows = np.unique(np.linspace(0, count - 1, min(count, _MOST_POINTS)).round().astype(int))
+    stops = np.linspace(0, count - 1, min(count, _MOST_POINTS)).round().astype(int)
+    rows = np.array(list(shown.curve))[stops]
     names = [name for name in STRATEGIES if name not in (SLIDERS, STRATEGY)]
     strategies, points = {}, [_point(shown, SAVED) | {"row": shown.point}]
     with progress_bar("Drawing", len(names) + len(rows), "plan", show=progress) as bar:
@@ -128,5 +130,6 @@ def _packed(shown: Exploration | Inspection) -> str:
     """Letters and digits, so that no name in it can be taken for markup."""
     content: dict[str, Any] = panels.frame_with_text(shown, editable=False)._asdict()
     if isinstance(shown, Exploration):
+        content["why"] = panels.why_too_large(shown)
         content["kept"] = layers(shown.profile)["kept_bytes"].head(_MOST_ROWS).tolist()
     return base64.b64encode(gzip.compress(msgspec.json.encode(content), 6, mtime=0)).decode()

@@ -56,6 +56,13 @@ def frame_with_text(
     return Frame(names, drawing | texts | {"getsPool": gets_pool})
 
 
+def why_too_large(exploration: Exploration) -> str:
+    """It stands under the sliders, which would otherwise move away as the verdict changes."""
+    verdict = exploration.scene.verdict
+    said = verdict.explanation() if verdict and not verdict.fits else []
+    return text(" ".join(said), "memviz-finding") if said else ""
+
+
 def _summary(exploration: Exploration) -> str:
     """With a card, it leads with what must fit on that."""
     profile, scene, graph = exploration.profile, exploration.scene, exploration.profile.graph
@@ -133,7 +140,7 @@ def _frontier(exploration: Exploration) -> dict[str, str]:
         dots = {"pinned": exploration.pinned} | dots
     capacity = exploration.state.capacity
     placed = {name: (each.slowdown, deciding_bytes(each, capacity)) for name, each in dots.items()}
-    points = [*curve, *placed.values()]
+    points = [*curve.values(), *placed.values()]
     widest, highest = (max(*each, 1e-3) for each in zip(*points, strict=True))
     scale = _Scale(_TICK * math.ceil(widest / _TICK), highest)
     marks = (
@@ -142,22 +149,25 @@ def _frontier(exploration: Exploration) -> dict[str, str]:
         )
         for colour, each in placed.items()
     )
-    return {"chart": _chart(tuple(curve), scale), "marks": f"<svg {_BOX}>{''.join(marks)}</svg>"}
+    return {
+        "chart": _chart(tuple(curve.items()), scale),
+        "marks": f"<svg {_BOX}>{''.join(marks)}</svg>",
+    }
 
 
 @lru_cache(maxsize=4)
-def _chart(curve: tuple[tuple[float, int], ...], scale: _Scale) -> str:
+def _chart(curve: tuple[tuple[int, tuple[float, int]], ...], scale: _Scale) -> str:
     def label(x: float, y: float, words: str, anchor: str = "middle") -> str:
         return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{words}</text>'
 
-    places = [scale.place(*point) for point in curve]
+    places = [scale.place(*point) for _, point in curve]
     edges = [_LEFT - 6, *((a + b) / 2 for (a, _), (b, _) in pairwise(places)), _RIGHT + 6]
     choices = (
         f'<g data-point="{row}"><title>{format_size(peak)}, +{format_share(cost)} time</title>'
         f'<rect x="{start:.1f}" width="{end - start:.2f}" height="{_BOTTOM}"/>'
         f'<circle cx="{x}" cy="{y}" r="3"/></g>'
-        for row, ((cost, peak), (x, y), (start, end)) in enumerate(
-            zip(curve, places, pairwise(edges), strict=True)
+        for (row, (cost, peak)), (x, y), (start, end) in zip(
+            curve, places, pairwise(edges), strict=True
         )
     )
     ticks = (0, scale.widest / 4, scale.widest)

@@ -44,9 +44,9 @@ def changed(changes: Changes, **more: Any) -> Changes:
 
 
 class Point(NamedTuple):
-    """A plan's place on the frontier of some sizes."""
+    """A plan's place on the curve of some sizes and a card."""
 
-    sizes: Changes
+    among: tuple[Changes, Size | None]
     row: int
     slowdown: float
     is_least: bool
@@ -72,3 +72,8 @@ class State:
     capacity: Size | None = None
     look: Look = field(default_factory=Look)
     pinned: "State | None" = field(default=None, repr=False)
+
+    @property
+    def question(self) -> tuple[Changes, Size | None]:
+        """All that the best plans depend on."""
+        return self.changes, self.capacity

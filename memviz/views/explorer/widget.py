@@ -183,8 +183,8 @@ class Explorer(_Shell[Exploration]):
         self._is_seen = self._is_searching = False
         self._earlier: list[Opened] = []
         """As it was before each change of adapters or quantization."""
-        self._note, self._ways = note(), widgets.HTML().add_class("memviz-result")
-        self._ways.add_class("memviz-ways")
+        self._note, self._ways = note(), widgets.HTML().add_class("memviz-ways")
+        self._why = widgets.HTML().add_class("memviz-why")
         self._ways_of: object = None
         self._take(opened)
         super().__init__(opened.exploration, opened.sources)
@@ -286,7 +286,7 @@ class Explorer(_Shell[Exploration]):
             self._fit,
         ]
         rows = [self._view, self._note, self.controls.widget, box(buttons, "memviz-wrap")]
-        results = [self._ways, *([measuring.widget] if measuring else [])]
+        results = [self._why, self._ways, *([measuring.widget] if measuring else [])]
         return [*rows, self._message, self._code, *results]
 
     def _show(self, *, preview: bool = True) -> None:
@@ -301,6 +301,7 @@ class Explorer(_Shell[Exploration]):
         self._undo.disabled = not (self.exploration.can_undo or self._earlier)
         verdict = self.exploration.scene.verdict
         self._fit.layout.display = None if verdict and not verdict.fits else "none"
+        self._why.value = panels.why_too_large(self.exploration)
         if self._ways_of != self._asked():
             self._ways.value = ""
         self._pin.description = "Unpin" if self.exploration.pinned else "Pin"
@@ -325,8 +326,8 @@ class Explorer(_Shell[Exploration]):
 
     def _search_if_stale(self) -> None:
         if self._is_seen and not (self._is_searching or self.exploration.has_curve):
-            self._is_searching, state = True, self.exploration.state
-            search = partial(self.exploration.curve_at, state.changes, state.capacity)
+            self._is_searching = True
+            search = partial(self.exploration.curve_at, *self.exploration.state.question)
             threading.Thread(target=self._search, args=(search,), daemon=True).start()
 
     def _search(self, search: Callable[[], object]) -> None:
