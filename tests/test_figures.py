@@ -267,6 +267,7 @@ def test_one_column_has_room_for_a_timeline_with_a_card_and_a_pin(tmp_path):
     axes, legend = extents_when_saved(ax, tmp_path / "t.png", lambda: [ax.patch, ax.get_legend()])
     assert axes.height >= 1.3 * 300
     assert legend.x1 <= 3.3 * 300
+    assert legend.height < axes.height
     assert not is_clipped(tmp_path / "t.png")
 
 

@@ -22,6 +22,7 @@ from memviz.views.plot.style import FAINT, MUTED
 
 _LONGEST_LABEL, _SHORTEST_LINE = 36, 12
 """Characters in a line."""
+_MOST_IN_ONE_COLUMN = 6
 _DIGIT_EMS = 0.64
 SIZE = (WIDTHS["two"], 2.7)
 _TITLE_GAP, _PARAGRAPH_INCHES = 0.07, 0.3
@@ -103,11 +104,13 @@ def refit_legend(ax: Axes) -> None:
 
 
 def _place_legend(ax: Axes, handles: Sequence[Artist]) -> None:
-    """In as many columns as fit. If one is too wide, its labels are wrapped."""
+    """In as many columns as fit. Labels are wrapped before a long list goes into one column."""
     labels = _LEGENDS[ax]
     longest = max(map(len, labels), default=0)
-    tries = [(columns, longest) for columns in range(len(handles), 0, -1)]
-    for columns, length in tries + [(1, n) for n in range(longest - 4, _SHORTEST_LINE, -4)]:
+    lengths = [longest, *range(longest - 4, _SHORTEST_LINE, -4)]
+    tries = [(columns, longest) for columns in range(len(handles), 1, -1)]
+    tries += [(2, length) for length in lengths[1:] if len(handles) > _MOST_IN_ONE_COLUMN]
+    for columns, length in tries + [(1, length) for length in lengths]:
         wrapped = [textwrap.fill(each, length) if len(each) > length else each for each in labels]
         placed = ax.legend(
             handles,
