@@ -157,3 +157,6 @@ def test_confirm_sets_the_rehearsal_beside_the_prediction_and_says_what_is_missi
     assert predicted == pytest.approx(rehearsed, rel=0.01)
     assert rehearsed[1] < 0.8 * rehearsed[0]
     assert ("measured_bytes" in table) != ("Not measured" in table.assumed)
+    assert "optimizer's step" not in table.assumed
+    small = mv.confirm(torch.nn.Linear(2048, 2048), (torch.ones(2, 2048),))
+    assert "optimizer's step" in small.assumed and small["rehearsed_bytes"].nunique() == 2

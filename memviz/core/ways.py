@@ -50,6 +50,9 @@ class Ways(Struct, frozen=True):
     """The cheapest way or combination that fits on one card."""
     assumed: str = ""
 
+    def __iter__(self) -> Iterator[Way]:
+        return iter(self.rows)
+
     def __getitem__(self, name: str) -> Way:
         if found := next((each for each in self.rows if each.name == name), None):
             return found

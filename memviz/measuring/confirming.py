@@ -6,7 +6,7 @@ import pandas as pd
 
 from memviz.core.plan import Plan, as_plan
 from memviz.core.setup import TORCH
-from memviz.core.timeline import Timeline
+from memviz.core.timeline import OPTIMIZER, Timeline
 from memviz.frameworks import dispatch
 from memviz.measuring.harness import measure
 from memviz.models import open_workload, trace_for
@@ -45,10 +45,13 @@ def confirm(
     graph = trace_for(workload, None, {})
     plan = search_plan(graph, effort="quick", progress=progress) if plan is None else as_plan(plan)
     plans = {"no plan": Plan(), "planned": plan.as_applied()}
-    found: dict[str, list[Timeline | None]] = {
-        "predicted": [simulate(graph, each).iteration for each in plans.values()]
-    }
+    plain, planned = (simulate(graph, each).iteration for each in plans.values())
+    found: dict[str, list[Timeline | None]] = {"predicted": [plain, planned]}
     said = [f"{', '.join([graph.name, *graph.sizes_in_words])}."]
+    if plain.steps.phases[plain.peak_step] == OPTIMIZER:
+        said.append(
+            "The peak is in the optimizer's step, which no plan lowers. Try a larger batch=."
+        )
     has_card = is_real and (gpu is None or here.is_a(card_named(gpu)))
     obstacles = {
         "rehearsed": "" if gpu else f"memviz does not know the {here.name}.",

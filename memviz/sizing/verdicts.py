@@ -82,9 +82,10 @@ class Verdict:
         phase = self.iteration.steps.phases[self.iteration.peak_step]
         when = _PHASES.get(phase, f"the {phase} pass")
         length = f" of length {graph.length:,}" if graph.length else ""
+        subject = "With the plan, batch" if self.profile.plan.recomputed else "Batch"
         cause = (
-            f"Batch {graph.batch}{length} takes {format_size(needed)} where there is room for "
-            f"{format_size(self.room)}. At its peak, in {when}: {', '.join(listed)}."
+            f"{subject} {graph.batch}{length} takes {format_size(needed)} where there is room "
+            f"for {format_size(self.room)}. At its peak, in {when}: {', '.join(listed)}."
         )
         return [cause, *([] if phase in _PHASES else remark_on_logits(self.profile))]
 
