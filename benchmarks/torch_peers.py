@@ -18,7 +18,7 @@ from benchmarks.torch_subjects import Subject, gpt2, llama, resnet50, small_llam
 from benchmarks.torch_trackers import compare_trackers
 
 MIB = 1 << 20
-COMPILE_BUDGET, EXPORTED_SHARE = 0.5, 0.7
+COMPILE_BUDGET, EXPORTED_SHARE, NOTABLE_SPARE = 0.5, 0.7, 0.03
 TOLERANCE, STEADY, MOST_TURNS = 0.05, 0.06, 2
 
 
@@ -72,6 +72,10 @@ def contests(
         budget = max(int(mib * MIB), mv.simulate(graph, least).peak_bytes)
         return mv.search_plan(graph, budget, effort, start=[least], progress=False)
 
+    def compiled(budget: int) -> Entry:
+        plan = mv.module_plan(graph, budget=budget, compiled=True)
+        return entry(torch.compile(subject.exported(graph, plan), backend=backend))
+
     for name, peer in peers(subject):
         yield name, (theirs := entry(peer)), applied(within(round(theirs.peak / MIB, 1)))
     if backend != "none":
@@ -79,9 +83,11 @@ def contests(
         with partitioner.patch(activation_memory_budget=COMPILE_BUDGET):
             theirs = entry(torch.compile(copy.deepcopy(subject.module), backend=backend))
         eager_least = mv.simulate(graph, mv.module_plan(graph)).peak_bytes
-        plan = mv.module_plan(graph, budget=max(theirs.peak, eager_least), compiled=True)
-        ours = torch.compile(subject.exported(graph, plan), backend=backend)
-        yield f"Both compiled: budget {COMPILE_BUDGET}, and our export", theirs, entry(ours)
+        ours = compiled(budget := max(theirs.peak, eager_least))
+        # A budget is for the eager step, so what the compiler leaves of it goes to a second try.
+        if (spare := theirs.peak - ours.peak) > NOTABLE_SPARE * theirs.peak:
+            ours = looser if (looser := compiled(budget + spare)).peak <= theirs.peak else ours
+        yield f"Both compiled: budget {COMPILE_BUDGET}, and our export", theirs, ours
     yield "The least memory", None, applied(least)
     with suppress(mv.BudgetError):
         plan = mv.module_plan(graph, budget=int(EXPORTED_SHARE * mv.simulate(graph).peak_bytes))

@@ -170,6 +170,8 @@ def test_the_sliders_stay_in_place_when_the_verdict_changes(explorer):
     type_in(explorer.get_by_label("batch", exact=True), "512\n")
     expect(explorer.locator(".memviz-why")).to_contain_text("where there is room for")
     assert slider(explorer, "stage1").bounding_box() == place
+    type_in(explorer.get_by_label("batch", exact=True), "8")
+    expect(explorer.locator(".memviz-why")).to_have_css("opacity", "0.4")
 
 
 def test_a_second_explorer_measures_while_the_first_goes_on(page, explorer, resnet50):

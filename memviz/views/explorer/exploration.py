@@ -376,7 +376,7 @@ class Exploration:
         self._go("", pinned=None if self.state.pinned else self.state)
 
     def begin_gesture(self) -> None:
-        """A button or a key has gone down, so what follows is another step to undo."""
+        """A button has gone down or a key has come up, so what follows is another step to undo."""
         self._gesture = ""
 
     def undo(self) -> None:

@@ -6,6 +6,8 @@ const DOUBTS = {
   typing: "A typed value is not taken yet. Press Enter.",
   busy: "The kernel is busy, so this may not match the controls yet.",
 };
+// Every move of a slider makes the kernel busy, so that shows only after so many milliseconds.
+const [PATIENCE, STILL_BUSY] = [250, Symbol()];
 const ENDINGS = ["dead", "restarting", "autorestarting", "terminating"];
 const EDITING_KEYS = /^([acvxyz]|Arrow.*|Backspace|Delete|Home|End)$/;
 
@@ -30,13 +32,17 @@ class Doubt {
 
   show(_, news) {
     const { kernel } = this;
+    const isBusy = kernel?.status === "busy";
     this.isGone ||= ENDINGS.includes(news) || Boolean(kernel?.isDisposed) || kernel?.status === "dead";
     const causes = {
       gone: this.isGone,
       away: (kernel?.connectionStatus ?? "connected") !== "connected",
       typing: this.isTyping,
-      busy: kernel?.status === "busy",
+      busy: isBusy && (news === STILL_BUSY || this.wasLongBusy),
     };
+    this.wasLongBusy = causes.busy;
+    clearTimeout(this.timer);
+    if (isBusy && !causes.busy) this.timer = setTimeout(this.show, PATIENCE, null, STILL_BUSY);
     const cause = Object.keys(causes).find((name) => causes[name]) ?? "";
     if (cause !== this.element.dataset.doubt) this.element.dataset.doubt = cause;
     if (cause && this.notice.textContent !== DOUBTS[cause]) this.notice.textContent = DOUBTS[cause];
@@ -49,6 +55,7 @@ class Doubt {
   }
 
   end() {
+    clearTimeout(this.timer);
     this.signals.forEach((signal) => signal?.disconnect(this.show));
   }
 }
@@ -61,8 +68,8 @@ async function render({ model: view, el }) {
       capture: true,
       signal: ending.signal,
     });
-  const beginGesture = ({ target, repeat }) => {
-    if (!repeat && !doubt.isGone && target.closest(".memviz-controls")) model.send({ kind: "gesture" });
+  const beginGesture = ({ target }) => {
+    if (!doubt.isGone && target.closest(".memviz-controls")) model.send({ kind: "gesture" });
   };
   within("keydown", (event) => {
     const isSuppressed = event.target.toggleAttribute("data-lm-suppress-shortcuts", isOurs(event));
@@ -70,7 +77,8 @@ async function render({ model: view, el }) {
     event.stopPropagation = () => {}; // ipywidgets' fields would stop every key
     if (event.key === "Escape") el.closest(".jp-Cell")?.focus({ preventScroll: true });
   });
-  for (const type of ["keydown", "pointerdown"]) within(type, beginGesture);
+  // A key's message follows its change, which would otherwise have to wait for the kernel's answer.
+  for (const type of ["keyup", "pointerdown"]) within(type, beginGesture);
   for (const type of ["input", "change", "focusout"]) within(type, (event) => doubt.noteTyping(event));
   model.send({ kind: "shown" });
   return () => {
