@@ -41,7 +41,7 @@ def confirm(
     is_real = here.is_cuda and not here.is_stand_in
     own = next((each.name for each in known_cards() if is_real and here.is_a(each)), None)
     gpu = workload.gpu or (own if is_real else _WITHOUT_A_CARD)
-    workload = workload.changed(gpu=gpu, device="cuda")
+    workload = workload.changed(gpu=gpu, device="cuda").usually(fixed="length")
     graph = trace_for(workload, None, {})
     plan = search_plan(graph, effort="quick", progress=progress) if plan is None else as_plan(plan)
     plans = {"no plan": Plan(), "planned": plan.as_applied()}
@@ -61,9 +61,8 @@ def confirm(
         try:
             if obstacle:
                 raise DeviceError(obstacle)
-            result = measure(
-                workload, None, plan, rehearse=origin == "rehearsed", progress=progress
-            )
+            settings = {"rehearse": True, "steps": 1} if origin == "rehearsed" else {}
+            result = measure(workload, None, plan, progress=progress, **settings)
         except DeviceError as error:
             said.append(f"Not {origin}: {error}")
             continue
