@@ -176,10 +176,12 @@ function paint(canvas, scene) {
     });
   }
 
-  function level(size, words, colour, dash, align) {
+  function level(size, words, colour, dash, align, other) {
     const arrow = size > scene.top ? "↑ " : size < scene.bottom ? "↓ " : "";
     if (!arrow) line(area.left, y(size), right, y(size), colour, dash);
-    const [at, label] = [Math.min(Math.max(y(size) - 8, area.top + 8), floor - 8), arrow + words];
+    const isCrossed = other > size && y(size) - y(other) < 16;
+    const at = Math.min(Math.max(y(size) + (isCrossed ? 9 : -8), area.top + 8), floor - 8);
+    const label = arrow + words;
     const anchor = { left: area.left + 5, right: right - 5 }[align];
     Object.assign(pen, { strokeStyle: theme.paper, lineWidth: 3, lineJoin: "round", textAlign: align });
     pen.setLineDash([]);
@@ -228,8 +230,8 @@ function paint(canvas, scene) {
   line(x(frame.peakStep + 0.5), y(frame.peak), x(frame.peakStep + 0.5), floor, theme.ink, [1, 3]);
   if (frame.room !== null) {
     const colour = frame.fits === null ? theme.muted : frame.fits ? theme.good : theme.bad;
-    level(frame.room, frame.roomLabel, colour, [], "left");
+    level(frame.room, frame.roomLabel, colour, [], "left", frame.peak);
   }
-  level(frame.peak, `${frame.peakLabel} ${formatSize(frame.peak)}`, theme.ink, [5, 3], "right");
+  level(frame.peak, `${frame.peakLabel} ${formatSize(frame.peak)}`, theme.ink, [5, 3], "right", frame.room);
   return { ...raster, area };
 }
