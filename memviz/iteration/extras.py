@@ -10,8 +10,9 @@ import numpy as np
 from memviz.core.graph import Graph
 from memviz.core.kinds import PRODUCTS
 from memviz.core.sharding import FSDP
-from memviz.core.timeline import Timeline, Use
-from memviz.core.topology import NOBODY, Role
+from memviz.core.step import remembered
+from memviz.core.timeline import Coded, Timeline, Use
+from memviz.core.topology import NOBODY, Role, Tensor, Topology
 from memviz.core.versions import ONE_CUBLAS_WORKSPACE, release_of
 from memviz.support.units import MIB
 
@@ -59,25 +60,22 @@ def loading(graph: Graph, *, flattens_rnns: bool) -> list[Extra]:
     """What stays has no end yet. On a card an RNN moves its weights into one buffer, for cuDNN."""
     elsewhere = [Role.PARAMETER_GRADIENT] * (graph.sharding == FSDP)  # in its micro-steps
     elsewhere += [Role.INPUT] * graph.setup.slices_inputs
-    tensors = [
-        Extra(
-            tensor.name,
-            nbytes,
-            0,
-            0,
-            role,
-            type=tensor.type if nbytes == graph.types[tensor.type].nbytes else NOBODY,
-        )
-        for tensor, nbytes in zip(graph.tensors, graph.storage.nbytes.tolist(), strict=True)
-        if (role := _RESIDENT.get(tensor.role)) and tensor.role not in elsewhere
-    ]
+    nbytes, tensors = graph.storage.nbytes, []
+    for at, tensor in _resident(graph.topology):
+        if tensor.role not in elsewhere:
+            own = int(nbytes[at])
+            kind = tensor.type if own == graph.types[tensor.type].nbytes else NOBODY
+            tensors.append(Extra(tensor.name, own, 0, 0, _RESIDENT[tensor.role], _STAYS, kind))
     if graph.storage.bucket_bytes:
         tensors.append(
             Extra("DDP's buckets", graph.storage.bucket_bytes, 0, 0, Use.WEIGHT_GRADIENT)
         )
 
+    if not (flattens_rnns and _has_an_rnn(graph.topology)):
+        return tensors
+
     def rnn_of(each: Extra) -> str | None:
-        return match[1] if flattens_rnns and (match := _OF_AN_RNN.fullmatch(each.name)) else None
+        return match[1] if (match := _OF_AN_RNN.fullmatch(each.name)) else None
 
     loaded, step = list[Extra](), 0
     for rnn, run in groupby(tensors, rnn_of):
@@ -88,6 +86,21 @@ def loading(graph: Graph, *, flattens_rnns: bool) -> list[Extra]:
             loaded.append(Extra(f"{rnn}flat weights", nbytes, step, 0, Use.WEIGHT))
             step += 1
     return loaded
+
+
+@remembered
+def _resident(topology: Topology) -> list[tuple[int, Tensor]]:
+    return [(at, each) for at, each in enumerate(topology.tensors) if each.role in _RESIDENT]
+
+
+@remembered
+def _has_an_rnn(topology: Topology) -> bool:
+    return any(_OF_AN_RNN.fullmatch(each.name) for _, each in _resident(topology))
+
+
+@remembered
+def _kinds(topology: Topology) -> Coded[str]:
+    return Coded.of(each.kind for each in topology.operators)
 
 
 def workspaces(graph: Graph, step: Timeline, clock: Clock) -> Iterator[Extra]:
@@ -102,12 +115,12 @@ def workspaces(graph: Graph, step: Timeline, clock: Clock) -> Iterator[Extra]:
     ]
     if release_of(graph.setup.version) < ONE_CUBLAS_WORKSPACE:
         libraries.append(("cuBLASLt", frozenset({"addmm"}), _CUBLAS_LT_BYTES))
-    by_code = dict(enumerate(operator.kind for operator in graph.operators))
-    kinds = [by_code.get(code) for code in step.steps.names.codes.tolist()]
-    for code, phase in enumerate(step.steps.phases.values):
-        own = np.flatnonzero(step.steps.phases.codes == code).tolist()
+    kinds, phases = _kinds(graph.topology), step.steps.phases
+    for code, phase in enumerate(phases.values):
         for library, users, nbytes in libraries:
-            if (at := next((at for at in own if kinds[at] in users), None)) is not None:
+            uses_it = np.flatnonzero(np.array([e in users for e in kinds.values])[kinds.codes])
+            is_user = np.isin(step.steps.names.codes, uses_it) & (phases.codes == code)
+            for at in np.flatnonzero(is_user)[:1].tolist():
                 name = f"{library} workspace of the {phase} thread"
                 yield Extra(name, nbytes, clock.first + at, clock.end, Use.WORKSPACE)
 

@@ -35,8 +35,10 @@ from memviz.iteration.kernels import with_kernel_steps
 from memviz.iteration.mkldnn import held_outside_the_pool
 from memviz.iteration.overwrites import with_old_contents_moved
 from memviz.support.cards import cards_named
+from memviz.support.collector import without_collecting
 
 
+@without_collecting()
 def iteration(
     graph: Graph, step: Timeline, is_result: Mask, evaluation: Evaluation, room: int | None
 ) -> Timeline | None:

@@ -176,7 +176,8 @@ class Profile:
         """
         graph, lives, operators = self.graph, self.lifetimes, self.operators
         operator_names, tensor_names = _names(graph.topology)
-        stages = operator_stages(graph) if self._staged else Coded.of([""] * len(graph.operators))
+        unstaged = Coded([""], np.zeros(len(graph.operators), dtype=np.int64))
+        stages = operator_stages(graph) if self._staged else unstaged
         is_backward = np.arange(self.steps) >= graph.topology.forward_count
         is_read = lives.last_readers != NOBODY
         steps = Steps(
