@@ -60,10 +60,10 @@ def loading(graph: Graph, *, flattens_rnns: bool) -> list[Extra]:
     """What stays has no end yet. On a card an RNN moves its weights into one buffer, for cuDNN."""
     elsewhere = [Role.PARAMETER_GRADIENT] * (graph.sharding == FSDP)  # in its micro-steps
     elsewhere += [Role.INPUT] * graph.setup.slices_inputs
-    nbytes, tensors = graph.storage.nbytes, []
+    sizes, tensors = graph.storage.nbytes, []
     for at, tensor in _resident(graph.topology):
         if tensor.role not in elsewhere:
-            own = int(nbytes[at])
+            own = int(sizes[at])
             kind = tensor.type if own == graph.types[tensor.type].nbytes else NOBODY
             tensors.append(Extra(tensor.name, own, 0, 0, _RESIDENT[tensor.role], _STAYS, kind))
     if graph.storage.bucket_bytes:

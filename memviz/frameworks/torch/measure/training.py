@@ -19,7 +19,7 @@ from memviz.frameworks.recording import Site
 from memviz.frameworks.torch import planned, private, rehearsal
 from memviz.frameworks.torch.measure import checkpoints
 from memviz.frameworks.torch.measure.meters import peak_bytes, recorded
-from memviz.frameworks.torch.model.libraries import register_again
+from memviz.frameworks.torch.model.libraries import TRANSFORMERS, register_again
 from memviz.frameworks.torch.model.losses import checked_loss
 from memviz.frameworks.torch.model.optimizers import OF_PYTORCH, optimizers_for
 from memviz.frameworks.torch.model.scope import inner_plans_off
@@ -49,7 +49,7 @@ class ModuleTrainer(Trainer):
         self._output: Any = None
         # A fork cannot use a driver that an import has woken.
         if sys.platform == "linux" and (trial.device.is_stand_in or not torch.cuda.is_available()):
-            self.preloaded = (__name__, private.COMPILER)
+            self.preloaded = (__name__, private.COMPILER, *sys.modules.keys() & {TRANSFORMERS})
 
     def prepare(self) -> None:
         self._device, self._step = _chosen(self.trial.device), ModuleStep(self._workload)

@@ -6,6 +6,9 @@ from typing import Any
 
 from memviz.support.errors import MissingFrameworkError
 
+TRANSFORMERS = "transformers.modeling_utils"
+"""What every model of that library imports."""
+
 
 def imported(package: str) -> Any:
     try:
@@ -19,7 +22,7 @@ def imported(package: str) -> Any:
 
 def register_again(root: Any) -> None:
     """transformers notes which hidden states a class gives when one is built, not unpickled."""
-    known = getattr(sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY", None)
+    known = getattr(sys.modules.get(TRANSFORMERS), "_CAN_RECORD_REGISTRY", None)
     for module in root.modules():
         if known is not None and (outputs := getattr(module, "_can_record_outputs", None)):
             known[module if type(known) is not dict else str(type(module))] = outputs
