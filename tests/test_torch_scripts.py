@@ -141,6 +141,14 @@ model(torch.empty(1 << 18, 1024, device="cuda")).sum().backward()
     assert mv.ways_out("run.json") == run.ways
 
 
+def test_what_a_plan_makes_again_is_said_to_be_for_a_layer_and_not_in_it():
+    graph = mv.zoo.graph("resnet-50")
+    run = mv.Run.load(Path(__file__).parent / "samples/run-1.json")
+    run.timeline = mv.simulate(graph, mv.classics.sqrt_segments(graph)).timeline
+    [again] = [each for each in run.sentences() if "recomputed feature maps" in each]
+    assert " for stage" in again
+
+
 def test_a_plan_for_another_model_is_refused():
     graph = mv.trace(nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))), (torch.ones(99, 8),))
     with pytest.raises(mv.PlanError, match="another model"):

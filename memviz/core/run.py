@@ -136,4 +136,6 @@ def _largest_holders(timeline: Timeline) -> Iterator[str]:
     for role, nbytes in totals.most_common(_LISTED_HOLDERS):
         first = next(each for each in groups if each.role == role)
         part = "all" if first.nbytes == nbytes else format_size(first.nbytes)
-        yield f"  {format_size(nbytes)} of {_KINDS.get(role, role.label)}, {part} in {first.name}"
+        # What a plan makes again bears the name of the layer whose backward asked for it.
+        place = f"{'for' if role == Use.RECOMPUTED else 'in'} {first.name}"
+        yield f"  {format_size(nbytes)} of {_KINDS.get(role, role.label)}, {part} {place}"
