@@ -87,6 +87,27 @@ def test_from_a_script_that_fails_to_one_that_fits(capfd):
     assert predicted == pytest.approx(timeline.allocated_bytes, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    "step", ["logits = net(x); loss = spread(logits)", "logits, loss = (y := net(x)), spread(y)"]
+)
+def test_the_last_logits_are_predicted_to_go_when_the_script_lets_them(step):
+    text = f"""import torch
+net, x = torch.nn.Linear(64, 4096).cuda(), torch.empty(8192, 64, device="cuda")
+optimizer = torch.optim.SGD(net.parameters())
+def spread(logits):
+    return (logits + 1 + 2 + 3).sum()
+for _ in range(9):
+    optimizer.zero_grad()
+    {step}
+    loss.backward()
+    optimizer.step()
+"""
+    run = mv.run(written(text), gpu="T4")
+    predicted = mv.simulate(run.graph).iteration
+    assert predicted.allocated_bytes == pytest.approx(run.timeline.allocated_bytes, rel=0.01)
+    assert predicted.reserved_bytes == pytest.approx(run.timeline.reserved_bytes, rel=0.01)
+
+
 def test_a_real_run_trains_bit_for_bit_as_it_does_alone_and_under_a_plan(capfd):
     expected = alone(LOOP, 32, 6)
     plain = mv.run(LOOP, [32, 6], steps=None)

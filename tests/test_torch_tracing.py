@@ -229,3 +229,15 @@ def test_a_transformers_stages_are_whole_layers_and_its_parts_are_its_own():
     cheap = mv.simulate(graph, mv.stage_plan(graph, parts=["norms", "activations"]))
     assert cheap.recompute < 0.05
     assert cheap.peak_bytes < 0.7 * mv.simulate(graph).peak_bytes
+
+
+def test_shapes_take_the_dtype_that_the_model_asks_for_and_do_not_mix_with_tensors():
+    class Words(nn.Embedding):
+        def forward(self, words: torch.LongTensor, scale: torch.Tensor, size: tuple[int] = ()):
+            return super().forward(words) * scale
+
+    tensors = {"words": torch.ones(2, 8, dtype=torch.int64), "scale": torch.ones(2, 8, 4)}
+    from_shapes = mv.trace(Words(9, 4), {"words": (2, 8), "scale": (2, 8, 4)})
+    assert from_shapes.resident == mv.trace(Words(9, 4), tensors | {"size": (3,)}).resident
+    with pytest.raises(mv.ShapeError, match="words is a shape among tensors"):
+        mv.trace(Words(9, 4), tensors | {"words": (2, 8)})

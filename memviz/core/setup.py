@@ -32,6 +32,8 @@ class Held(Struct, frozen=True):
     tokens: Annotated[int, Meta(ge=0)] = 0
     """The batch times the length at which it has that size. 0 if it does not grow with them."""
     ends_with_forward: bool = False
+    ends_before_loss: bool = False
+    """As the old logits do in `logits = model(x)`."""
 
     def bytes_at(self, batch: int, length: int | None) -> int:
         return self.nbytes * batch * (length or 1) // self.tokens if self.tokens else self.nbytes

@@ -130,11 +130,19 @@ def forward_steps(step: Timeline) -> int:
     return int(np.count_nonzero(codes == codes[0]))
 
 
+def _model_steps(graph: Graph, step: Timeline) -> int:
+    """Those of the forward pass, up to the model's last output."""
+    writers = [graph.topology.producers[each] for each in graph.topology.outputs or ()]
+    forward = step.steps.names.codes[: forward_steps(step)]
+    return int(max(np.flatnonzero(np.isin(forward, writers)) + 1, default=len(forward)))
+
+
 def of_the_script(graph: Graph, step: Timeline, clock: Clock) -> Iterator[Extra]:
     """What grows with the batch is left by the last iteration, as is all that ends with forward."""
     for each in graph.setup.held:
         start = clock.second if each.tokens or each.ends_with_forward else 0
-        end = clock.second + forward_steps(step) if each.ends_with_forward else clock.end
+        steps = _model_steps(graph, step) if each.ends_before_loss else forward_steps(step)
+        end = clock.second + steps if each.ends_with_forward else clock.end
         if nbytes := each.bytes_at(graph.batch, graph.length):
             yield Extra(each.name, nbytes, start, end, Use.OTHER, HELD)
 

@@ -16,6 +16,8 @@ from memviz.support.units import parse_shape
 LABEL = "label"
 GIVE_THE_AXIS = " (batch_axis= says where its inputs have their batch)"
 _NO_TOKENS = re.compile("label|target|grid|_sizes|_shapes|features?_.*mask|pixel")
+_ONLY_A_TENSOR = re.compile(r"(?i)(?!.*\b(int|tuple|list|sequence|size)\b).*tensor.*")
+"""An annotation that leaves no room for a tuple of numbers."""
 
 
 class Arguments(NamedTuple):
@@ -37,7 +39,7 @@ class ExampleInputs:
                 "tensors, as in trace(module, (x,))."
             )
         if isinstance(given, Mapping):
-            self.values = _by_name(given, workload.input_dtypes or {})
+            self.values = _by_name(given, workload.input_dtypes or {}, parameters)
             self.has_label = bool(workload.loss and LABEL in given and LABEL not in parameters)
             names = [name for name in given if not (self.has_label and name == LABEL)]
             # A shape named `data` means the first argument, whatever the model calls that.
@@ -127,15 +129,22 @@ def _is_list_of_images(value: Any) -> bool:
     return bool(shapes) and all(len(each) == 3 and each[0] in (1, 3, 4) for each in shapes)
 
 
-def _by_name(given: Mapping[str, Any], dtypes: Mapping[str, Any]) -> dict[str, Any]:
+def _by_name(
+    given: Mapping[str, Any], dtypes: Mapping[str, Any], parameters: Mapping[str, inspect.Parameter]
+) -> dict[str, Any]:
     """Where no input is a tensor, shapes stand for tensors that have no data."""
     if unknown := dtypes.keys() - given.keys():
         raise UsageError(f"There is no input {listing(unknown)} to give a dtype.")
+    annotated = {name: str(parameters[name].annotation) for name in given if name in parameters}
     if any(map(torch.is_tensor, arrays_within(dict(given)))):
+        for name, kind in annotated.items():
+            if _is_shape(given[name]) and _ONLY_A_TENSOR.fullmatch(kind):
+                raise ShapeError(f"{name} is a shape among tensors. Give all as one or the other.")
         return dict(given)
 
     def blank(name: str) -> Any:
-        dtype = dtypes.get(name, "int64" if name == LABEL else "float32")
+        is_whole = name == LABEL or "LongTensor" in annotated.get(name, "")
+        dtype = dtypes.get(name, "int64" if is_whole else "float32")
         return torch.empty(parse_shape(given[name], name), dtype=dtype_named(dtype), device="meta")
 
     return {name: blank(name) if _is_shape(value) else value for name, value in given.items()}

@@ -32,6 +32,7 @@ from memviz.simulation.profile import simulate
 from memviz.support.errors import ModelError, NeedsTraceError
 from memviz.support.units import format_size
 
+_OLD_RESULTS = "the last iteration's results"
 _OLD_GRADIENTS = "the last iteration's gradients"
 _NOTABLE_SHARE, _TOLERANCE = 0.002, 0.03
 
@@ -162,11 +163,10 @@ def within(graph: Graph, timeline: Timeline, last_step: int, plan: Plan | None) 
         return graph
     backwards = np.cumsum(phases == BACKWARD)
     start = forward[backwards[forward] == backwards[forward[-1]]][0]
-    found = {
-        e.name: e for e in _held(graph, timeline, start, phases) if e.nbytes > _least(timeline)
-    }
-    loop = LIGHTNING if found.pop(_OLD_GRADIENTS, None) else graph.setup.loop  # it clears them late
-    setup = structs.replace(graph.setup, held=tuple(found.values()), loop=loop)
+    found = [e for e in _held(graph, timeline, start, phases) if e.nbytes > _least(timeline)]
+    held = tuple(each for each in found if each.name != _OLD_GRADIENTS)
+    loop = LIGHTNING if len(held) < len(found) else graph.setup.loop  # it clears them late
+    setup = structs.replace(graph.setup, held=held, loop=loop)
     graph = replace(graph, setup=setup)
     if plan or not last_step or timeline.origin.device != graph.device:
         return graph  # the run is no measure of this prediction
@@ -214,6 +214,12 @@ def _held(graph: Graph, timeline: Timeline, start: int, phases: Any) -> Iterator
     others += max(total(is_state) - resident(Use.OPTIMIZER_STATE), 0)
     yield Held("the script's other tensors", others)
     yield Held("the rest of the batch", total(grows & ~is_brief) - resident(Use.INPUT), tokens)
-    yield Held("the last iteration's results", total(grows & is_brief), tokens, True)
+    # One by one, since their sum would not fit back into the pieces that they hold.
+    is_result, is_large = grows & is_brief & is_there, buffers.nbytes > _least(timeline)
+    last_made = buffers.starts[is_large & (buffers.starts < next_backward)].max(initial=0)
+    for row in np.flatnonzero(is_result & is_large):
+        is_early = bool(buffers.ends[row] <= last_made)
+        yield Held(_OLD_RESULTS, int(buffers.nbytes[row]), tokens, True, is_early)
+    yield Held(_OLD_RESULTS, total(is_result & ~is_large), tokens, True)
     if not graph.setup.accumulate:
         yield Held(_OLD_GRADIENTS, total(is_gradient & is_brief), 0, True)
