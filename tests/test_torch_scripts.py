@@ -108,6 +108,27 @@ for _ in range(9):
     assert predicted.reserved_bytes == pytest.approx(run.timeline.reserved_bytes, rel=0.01)
 
 
+def test_a_loop_that_fails_only_in_its_third_step_is_predicted_to_fail():
+    run = mv.run(LOOP, [560, 99], gpu="T4")
+    assert run.fits is False and "of step 3" in run.problem
+    assert run.timeline.allocated_bytes < 0.95 * run.room_bytes
+    assert mv.simulate(run.graph).iteration_within(run.room_bytes) is None
+
+
+def test_an_input_that_is_its_own_label_counts_once():
+    text = """import torch
+net = torch.nn.Sequential(torch.nn.Linear(4096, 8), torch.nn.Linear(8, 4096)).cuda()
+x, optimizer = torch.empty(8192, 4096, device="cuda"), torch.optim.SGD(net.parameters())
+for _ in range(9):
+    optimizer.zero_grad()
+    torch.nn.functional.mse_loss(net(x), x).backward()
+    optimizer.step()
+"""
+    run = mv.run(written(text), gpu="T4")
+    predicted = mv.simulate(run.graph).iteration.allocated_bytes
+    assert predicted == pytest.approx(run.timeline.allocated_bytes, rel=0.01)
+
+
 def test_a_real_run_trains_bit_for_bit_as_it_does_alone_and_under_a_plan(capfd):
     expected = alone(LOOP, 32, 6)
     plain = mv.run(LOOP, [32, 6], steps=None)

@@ -78,6 +78,8 @@ class Setup(Struct, frozen=True):
     held: tuple[Held, ...] = ()
     slices_inputs: bool = False
     """They are views of data among `held`, and take no memory of their own."""
+    labels_are_inputs: bool = False
+    """What the loss takes beside the output lies in the model's inputs, as for an autoencoder."""
 
     @property
     def unconfirmed(self) -> list[str]:

@@ -62,7 +62,8 @@ def loading(graph: Graph, *, flattens_rnns: bool) -> list[Extra]:
     elsewhere += [Role.INPUT] * graph.setup.slices_inputs
     sizes, tensors = graph.storage.nbytes, []
     for at, tensor in _resident(graph.topology):
-        if tensor.role not in elsewhere:
+        is_a_view = graph.setup.labels_are_inputs and tensor.name == "label"
+        if tensor.role not in elsewhere and not is_a_view:
             own = int(sizes[at])
             kind = tensor.type if own == graph.types[tensor.type].nbytes else NOBODY
             tensors.append(Extra(tensor.name, own, 0, 0, _RESIDENT[tensor.role], _STAYS, kind))

@@ -5,7 +5,7 @@ all that went before, so the model is loaded and the loop runs twice. The second
 """
 
 import dataclasses
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from memviz.core.timeline import EVALUATION, OPTIMIZER, Blocks, Buffers, Coded, 
 from memviz.core.topology import NOBODY, Integers, Mask
 from memviz.core.versions import OLD_SEGMENTS_FIRST, release_of
 from memviz.iteration import caching
+from memviz.iteration.carrying import inheriting, with_further_runs
 from memviz.iteration.evaluation import Evaluation
 from memviz.iteration.extras import (
     HELD,
@@ -68,14 +69,7 @@ def iteration(
 
     if is_cached:
         streams = np.concatenate([streams, streams, np.zeros(len(extras), dtype=np.int64)])
-        requests = caching.Requests(both.nbytes, both.starts, both.ends, both.overwritten, streams)
-        placed = caching.place(
-            requests,
-            room,
-            graph.setup.allocator,
-            card_bytes=_bytes_of_card(graph.setup.gpu),
-            prefers_old=release_of(graph.setup.version) >= OLD_SEGMENTS_FIRST,
-        )
+        placed = _in_the_cache(graph, both, streams, len(step.buffers), clock, room)
         if not placed:
             return None
     else:
@@ -90,6 +84,26 @@ def iteration(
             graph.name, origin, timeline.steps, buffers, blocks, timeline.allocated_bytes
         )
     return timeline if room is None or timeline.reserved_bytes <= room else None
+
+
+def _in_the_cache(
+    graph: Graph, both: Buffers, streams: Integers, count: int, clock: Clock, room: int | None
+) -> caching.Placement | None:
+    place = partial(
+        caching.place,
+        room=room,
+        conf=graph.setup.allocator,
+        card_bytes=_bytes_of_card(graph.setup.gpu),
+        prefers_old=release_of(graph.setup.version) >= OLD_SEGMENTS_FIRST,
+    )
+    requests = caching.Requests(both.nbytes, both.starts, both.ends, both.overwritten, streams)
+    if not any(each.ends_with_forward for each in graph.setup.held):
+        return place(requests)
+    requests = requests._replace(overwritten=inheriting(both, count, clock))
+    shown, later = place(requests), place(with_further_runs(requests, count, clock))
+    if not (shown and later):
+        return None
+    return shown._replace(reserved_bytes=max(shown.reserved_bytes, later.reserved_bytes))
 
 
 @cache

@@ -86,7 +86,10 @@ def traced(
     eager = f"These figures are of {network.name} run eagerly, as it is under a plan."
     doubts = graph.doubts + (made_up,) * bool(lost) + (eager,) * private.has_compiled()
     sizes = {"batch": graph.batch} | ({"length": graph.length} if graph.length else {})
-    setup = structs.replace(graph.setup, slices_inputs=seen.is_sliced)
+    is_own_label = bool(seen.has_loss and seen.tape and seen.tape.labels_are_inputs)
+    setup = structs.replace(
+        graph.setup, slices_inputs=seen.is_sliced, labels_are_inputs=is_own_label
+    )
     return replace(graph, chosen=sizes, doubts=doubts, setup=setup)
 
 

@@ -1,6 +1,7 @@
 """A script's loss as a function: the calls that lead from a network's output to `backward`."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from memviz.frameworks.torch import private
 from memviz.frameworks.torch.model.modes import autocast
 from memviz.frameworks.torch.model.nesting import Replacing
 from memviz.frameworks.torch.operators import tensors_held_by
+from memviz.frameworks.torch.storages import address_of
 
 _MOST_CALLS = 20_000
 _MOST_VALUES = 1 << 23
@@ -25,6 +27,8 @@ class _Call(NamedTuple):
     """By the blank's identity, the number of the earlier result that it stands for."""
     results: list[int]
     autocast: str
+    are_inputs: set[bool]
+    """Whether each array that it takes from outside the loss lies in the network's inputs."""
 
 
 def blank_of(tensor: Any) -> Any:
@@ -45,8 +49,9 @@ def autocast_of(device: str) -> str:
 class Tape:
     """It holds no tensor of the script's alive, but for weights."""
 
-    def __init__(self, output: Any, device: str) -> None:
+    def __init__(self, output: Any, device: str, inputs: Iterable[Any]) -> None:
         self._device, self._calls = device, list[_Call]()
+        self._inputs = weakref.WeakSet(e.untyped_storage() for e in inputs if address_of(e))
         self._numbers, self._count = WeakIdKeyDictionary(), 0
         self._outputs = self._numbered(output)
         self._loss = -1
@@ -54,6 +59,10 @@ class Tape:
     @property
     def is_open(self) -> bool:
         return self._loss < 0 and bool(self._numbers) and len(self._calls) < _MOST_CALLS
+
+    @property
+    def labels_are_inputs(self) -> bool:
+        return set().union(*(each.are_inputs for each in self._calls)) == {True}
 
     def note(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         result = args[0] if function is torch.Tensor.__setitem__ else result
@@ -63,7 +72,7 @@ class Tape:
             return
         if not any(each.requires_grad for each in tensors_held_by(result)):
             return
-        sources = {}
+        sources, are_inputs = {}, set()
 
         def blank(tensor: Any) -> Any:
             if isinstance(tensor, torch.nn.Parameter):
@@ -71,14 +80,16 @@ class Tape:
             made = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             if tensor in self._numbers:
                 sources[id(made)] = self._numbers[tensor]
+            elif tensor.ndim and address_of(tensor):
+                are_inputs.add(tensor.untyped_storage() in self._inputs)
             return made
 
         try:
             arguments = Replacing(blank).within((_for_any_batch(function, args), kwargs), "")
         except (RuntimeError, TypeError):  # a nested tensor has no shape: the loss is lost here
             return
-        results = self._numbered(result)
-        self._calls.append(_Call(function, arguments, sources, results, autocast_of(self._device)))
+        results, casts = self._numbered(result), autocast_of(self._device)
+        self._calls.append(_Call(function, arguments, sources, results, casts, are_inputs))
 
     def ends_in(self, loss: Any) -> bool:
         """If so, only the calls that it needs are kept."""

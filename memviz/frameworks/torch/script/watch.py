@@ -215,7 +215,8 @@ class Watch:
         if arguments:
             self._taping.note(module, *arguments, result)
         if network and network.open:
-            network.open.tape = Tape(result, self.account.device)
+            inputs = tensors_held_by([each() for each in network.inputs])
+            network.open.tape = Tape(result, self.account.device, inputs)
             self._taping.tapes.append(network.open.tape)
             outputs = filter(address_of, tensors_held_by(result))
             if (largest := max(outputs, key=torch.numel, default=None)) is not None:
