@@ -2,6 +2,7 @@
 
 The loop is `zero_grad()`, forward, backward, `optimizer.step()`. An allocator's state depends on
 all that went before, so the model is loaded and the loop runs twice. The second run is shown.
+A loop that carries its results over runs further, for its reserved peak alone.
 """
 
 import dataclasses
@@ -100,7 +101,8 @@ def _in_the_cache(
     if not any(each.ends_with_forward for each in graph.setup.held):
         return place(requests)
     requests = requests._replace(overwritten=inheriting(both, count, clock))
-    shown, later = place(requests), place(with_further_runs(requests, count, clock))
+    shown = place(requests)
+    later = shown and place(with_further_runs(requests, count, clock))
     if not (shown and later):
         return None
     return shown._replace(reserved_bytes=max(shown.reserved_bytes, later.reserved_bytes))
